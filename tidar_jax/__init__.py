@@ -1,0 +1,1 @@
+"""TiDAR in JAX."""

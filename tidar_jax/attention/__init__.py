@@ -1,0 +1,1 @@
+"""Attention: the masks, the XLA reference, and one file for each kernel."""

@@ -1,0 +1,51 @@
+"""Softmax attention over a part of the keys, and the merge that joins such parts."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from tidar_jax.attention.masks import KeysValues
+
+# Finite, so that a part in which a row sees nothing merges with weight zero instead of NaN.
+HIDDEN_SCORE = -1e30
+
+
+class Part(NamedTuple):
+    """Attention before its division: `weighted / total`, with both scaled by exp(-peak)."""
+
+    weighted: Float[Array, "*rows head_dim"]
+    total: Float[Array, "*rows 1"]
+    peak: Float[Array, "*rows 1"]
+
+    def output(self) -> Float[Array, "*rows head_dim"]:
+        return self.weighted / self.total
+
+
+def attend_part(
+    queries: Float[Array, "batch kv_heads group rows head_dim"],
+    source: KeysValues,
+    visible: Bool[Array, "batch #rows keys"],
+) -> Part:
+    """Scores are float32 whatever the inputs are, since float16 overflows."""
+    batch, kv_heads, group, rows, head_dim = queries.shape
+    precision = jax.lax.Precision.HIGHEST if queries.dtype == jnp.float32 else None
+
+    def product(subscripts: str, left: Array, right: Array) -> Array:
+        # The heads of a group fold into rows, so each key is read once.
+        folded = left.astype(right.dtype).reshape(batch, kv_heads, group * rows, -1)
+        result = jnp.einsum(subscripts, folded, right, precision=precision, preferred_element_type="float32")
+        return result.reshape(batch, kv_heads, group, rows, -1)
+
+    scores = product("bhqd,bhkd->bhqk", queries, source.keys) * head_dim**-0.5
+    scores = jnp.where(visible[:, None, None], scores, HIDDEN_SCORE)
+    peak = jax.lax.stop_gradient(scores.max(-1, keepdims=True))
+    weights = jnp.exp(scores - peak)
+    return Part(product("bhqk,bhkd->bhqd", weights, source.values), weights.sum(-1, keepdims=True), peak)
+
+
+def merge(first: Part, second: Part) -> Part:
+    peak = jnp.maximum(first.peak, second.peak)
+    a, b = jnp.exp(first.peak - peak), jnp.exp(second.peak - peak)
+    return Part(a * first.weighted + b * second.weighted, a * first.total + b * second.total, peak)
