@@ -1,0 +1,111 @@
+"""`load`, and the model it returns."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from os import PathLike
+from typing import Any, Self, cast
+
+from tidar_jax.config.decoding import AttentionBackend, DType, GenerationConfig
+from tidar_jax.config.errors import require
+from tidar_jax.decoding.decoder import Decoder
+from tidar_jax.decoding.loop import Result, Update, decode
+from tidar_jax.decoding.prefill import make_requests
+from tidar_jax.decoding.scoring import log_likelihood
+from tidar_jax.model.device import choose_execution, keep_compilations
+from tidar_jax.model.execution import Execution
+from tidar_jax.model.layers import Params
+from tidar_jax.model.transformer import Transformer
+from tidar_jax.storage.bundle import Bundle
+from tidar_jax.storage.open import open_model
+from tidar_jax.text.prompts import Prompt, is_prompt
+from tidar_jax.text.tokenizer import Tokenizer
+
+__all__ = ["Model", "Result", "load"]
+
+
+def load(
+    model: str | PathLike[str] | None = None,
+    *,
+    dtype: DType | None = None,
+    attention: AttentionBackend = "auto",
+    step: int | None = None,
+    base: str | None = None,
+) -> "Model":
+    """Open a model for decoding.
+
+    Args:
+        model: A training run's folder, a drafter file, or a Hugging Face folder or id.
+        dtype: Of the weights. Left out, the fastest on this device.
+        attention: The attention kernel.
+        step: Which of a run's checkpoints. Left out, the newest.
+        base: Where an adapter's base model is, if it has moved.
+    """
+    execution = choose_execution(dtype, attention)
+    keep_compilations()
+    return Model.of(open_model(None if model is None else str(model), execution.dtype, step, base), execution)
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    """A transformer with its weights and tokenizer. `options` below are the fields of GenerationConfig."""
+
+    transformer: Transformer = field(repr=False)
+    params: Params = field(repr=False)
+    tokenizer: Tokenizer = field(repr=False)
+    template_args: Mapping[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, bundle: Bundle, execution: Execution) -> Self:
+        transformer = Transformer(bundle.config, bundle.drafter, execution)
+        return cls(transformer, bundle.params, bundle.tokenizer, bundle.template_args)
+
+    def generate(self, prompts: Prompt | Sequence[Prompt], **options: Any) -> Any:
+        """A Result for one prompt (text, messages or token ids), or a list of them for a list of prompts."""
+        if is_prompt(prompts):
+            return self.generate([cast(Prompt, prompts)], **options)[0]
+        require(not isinstance(prompts, Mapping), "give a message inside a list")
+        updates = self.updates(cast(Sequence[Prompt], prompts), **options)
+        results = {update.index: update.result for update in updates if update.result}
+        return [results[index] for index in range(len(results))]
+
+    def stream(self, prompt: Prompt, **options: Any) -> Iterator[str]:
+        """Pieces of text, one for each pass that completes any, which join to `generate`'s text."""
+        return (update.text for update in self.updates([prompt], streaming=True, **options) if update.text)
+
+    def updates(
+        self,
+        prompts: Sequence[Prompt],
+        *,
+        streaming: bool = False,
+        seeds: Sequence[int | None] | None = None,
+        template_args: Mapping[str, Any] | None = None,
+        **options: Any,
+    ) -> Iterator[Update]:
+        """Text and results as they come, in any order: what `generate` and `stream` are made of."""
+        config = _generation_config(options)
+        encoded = [self.encode(prompt, raw=config.raw, template_args=template_args) for prompt in prompts]
+        requests = make_requests(self.transformer, encoded, config, seeds)
+        return decode(self.params, self.decoder(**options), self.tokenizer, requests, config, streaming)
+
+    def score(
+        self, prompt: Prompt, continuation: str, *, raw: bool = False, template_args: Mapping[str, Any] | None = None
+    ) -> float:
+        """The causal log-likelihood of `continuation` after `prompt`, in nats."""
+        encoded = self.encode(prompt, raw=raw, template_args=template_args)
+        return log_likelihood(self.params, self.transformer, encoded, self.tokenizer.encode(continuation))
+
+    def encode(self, prompt: Prompt, *, raw: bool = False, template_args: Mapping[str, Any] | None = None) -> list[int]:
+        """The prompt's token ids, through the chat template with the arguments the drafter was trained with."""
+        return self.tokenizer.encode_prompt(prompt, raw=raw, template_args={**self.template_args, **(template_args or {})})
+
+    def decoder(self, **options: Any) -> Decoder:
+        """What the functional core's `prefill` needs to know about this model and a method."""
+        tokenizer = self.tokenizer
+        return Decoder.create(self.transformer, tokenizer.vocab_size, tokenizer.eos_ids, _generation_config(options))
+
+
+def _generation_config(options: Mapping[str, Any]) -> GenerationConfig:
+    known = [option.name for option in fields(GenerationConfig)]
+    for name in options:
+        require(name in known, f"there is no option {name}; the options are {', '.join(known)}")
+    return GenerationConfig(**options)

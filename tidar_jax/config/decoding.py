@@ -1,0 +1,77 @@
+"""The settings of loading and generating: flags of `decode.py`, and keywords in Python."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from tidar_jax.config.errors import require, require_choice, require_positive, require_range
+
+DEFAULT_BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+Method = Literal["adaptive", "ar", "tidar", "anchor_bss", "anchor_lw", "unanchored"]
+DType = Literal["float32", "bfloat16", "float16"]
+AttentionBackend = Literal["auto", "xla", "mosaic"]
+
+
+@dataclass(frozen=True)
+class GenerationConfig:
+    """How to generate.
+
+    Args:
+        method: The decoding method. Left out: adaptive, or ar for a model with no drafter.
+        block_size: K, up to the size the drafter was trained with, which is the default.
+        rows: A fixed row budget for adaptive. Left out, it is chosen as decoding goes.
+        beta: For tidar, the causal logits' share in the mix with the first mask's. Below 1 the output changes.
+        plain_drafts: Draft from the masks alone, as the paper does: no draft head, nothing copied from the context.
+        max_new_tokens: The most tokens to generate.
+        temperature: 0 is greedy.
+        top_k: Sample among this many tokens; 0 for all.
+        top_p: Sample among the likeliest tokens that hold this much probability.
+        min_p: Sample among tokens at least this likely, relative to the best.
+        repetition_penalty: Above 1, discourages tokens already in the prompt or output.
+        stop: Strings that end the output and are left out of it.
+        seed: Each prompt's seed derives from this and its index.
+        batch_size: How many prompts are decoded together.
+        raw: Do not apply the chat template to text prompts.
+    """
+
+    method: Method | None = None
+    block_size: int | None = None
+    rows: int | None = None
+    beta: float = 1.0
+    plain_drafts: bool = False
+    max_new_tokens: int = 256
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    stop: str | Sequence[str] = ()
+    seed: int = 0
+    batch_size: int = 8
+    raw: bool = False
+
+    def __post_init__(self) -> None:
+        if self.method is not None:
+            require_choice("method", self.method, Method)
+        if self.block_size is not None:
+            require_range("block_size", self.block_size, 2)
+        if self.rows is not None:
+            require_range("rows", self.rows, 1, 256)
+            require(self.method in (None, "adaptive"), f"rows applies to method adaptive, not {self.method}")
+        require_range("beta", self.beta, 0, 1)
+        require(self.beta == 1 or self.method == "tidar", "beta applies to method tidar only")
+        require_range("max_new_tokens", self.max_new_tokens, 1)
+        require_range("temperature", self.temperature, 0)
+        require_range("top_k", self.top_k, 0)
+        require_positive("top_p", self.top_p)
+        require_range("top_p", self.top_p, 0, 1)
+        require_range("min_p", self.min_p, 0, 1)
+        require_positive("repetition_penalty", self.repetition_penalty)
+        require(all(self.stop_strings), "a stop string must not be empty")
+        require_range("seed", self.seed, 0)
+        require_range("batch_size", self.batch_size, 1)
+
+    @property
+    def stop_strings(self) -> tuple[str, ...]:
+        return (self.stop,) if isinstance(self.stop, str) else tuple(self.stop)

@@ -1,0 +1,88 @@
+"""The shapes of a transformer and of its drafter."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from tidar_jax.config.errors import require, require_choice, require_range
+
+BlockAttention = Literal["bidirectional", "causal"]
+ProjectionName = Literal["qkv", "out", "gate_up", "down"]
+
+
+@dataclass(frozen=True)
+class RopeConfig:
+    """Rotary position embedding. The fields after `theta` belong to the scaled kinds."""
+
+    kind: Literal["default", "linear", "llama3", "yarn"] = "default"
+    theta: float = 10_000.0
+    factor: float = 1.0
+    original_context: int = 0
+    low_freq_factor: float = 1.0
+    high_freq_factor: float = 4.0
+    beta_fast: float = 32.0
+    beta_slow: float = 1.0
+    truncate: bool = True
+    amplitude: float = 1.0
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    """A Llama-style decoder.
+
+    Args:
+        vocab_size: Rows of the embedding; 0 takes the tokenizer's size.
+        context: The most tokens that prompt and output may hold together.
+        tied: Whether the output head is the embedding.
+    """
+
+    vocab_size: int = 0
+    width: int = 64
+    mlp_width: int = 192
+    layers: int = 2
+    heads: int = 4
+    kv_heads: int = 2
+    head_dim: int = 16
+    context: int = 1024
+    norm_eps: float = 1e-5
+    rope: RopeConfig = RopeConfig()
+    qkv_bias: bool = False
+    out_bias: bool = False
+    mlp_bias: bool = False
+    qk_norm: bool = False
+    tied: bool = True
+
+    def __post_init__(self) -> None:
+        for name in ("width", "mlp_width", "layers", "heads", "kv_heads", "head_dim", "context"):
+            require_range(name, getattr(self, name), 1)
+        require(self.heads % self.kv_heads == 0, f"heads ({self.heads}) must be a multiple of kv_heads")
+        require(self.head_dim % 2 == 0, f"head_dim must be even, not {self.head_dim}")
+
+
+@dataclass(frozen=True)
+class DrafterConfig:
+    """What turns a language model into a TiDAR model.
+
+    Args:
+        block_size: K, the number of masks in a block.
+        block_attention: Whether a mask sees its whole block, as in the paper, or only the masks before it.
+        drop_first: Share of training blocks without their first mask, the shape that anchor_lw decodes.
+        lora_rank: Rank of the LoRA on mask rows; 0 for none.
+        lora_scale: Multiplier on the LoRA's output.
+        lora_targets: The projections that get a LoRA.
+        head_width: Width of the draft head, which conditions each draft on the tokens before it; 0 for none.
+    """
+
+    block_size: int = 4
+    block_attention: BlockAttention = "causal"
+    drop_first: float = 0.9
+    lora_rank: int = 16
+    lora_scale: float = 2.0
+    lora_targets: tuple[ProjectionName, ...] = ("qkv", "out", "gate_up", "down")
+    head_width: int = 256
+
+    def __post_init__(self) -> None:
+        require_range("drafter.block_size", self.block_size, 2, 64)
+        require_choice("drafter.block_attention", self.block_attention, BlockAttention)
+        require_range("drafter.drop_first", self.drop_first, 0, 1)
+        require_range("drafter.lora_rank", self.lora_rank, 0)
+        require_range("drafter.head_width", self.head_width, 0)

@@ -1,0 +1,1 @@
+"""One decode step that takes its layout as data, and the loop around it."""

@@ -1,0 +1,133 @@
+"""The host's part of decoding: fill the batch, let the device run, and turn what comes back into text."""
+
+import time
+from collections import deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import jax
+import numpy as np
+
+from tidar_jax.config.decoding import GenerationConfig
+from tidar_jax.config.errors import require
+from tidar_jax.decoding.decoder import Decoder
+from tidar_jax.decoding.prefill import PromptReader, Request, capacity_for
+from tidar_jax.decoding.sampling import Sampling
+from tidar_jax.decoding.state import PassLog, State, Status, idle_state
+from tidar_jax.decoding.step import advance
+from tidar_jax.model.layers import Params
+from tidar_jax.text.tokenizer import Tokenizer
+from tidar_jax.text.transcript import Transcript
+
+_LONGEST_RUN = 64  # passes between visits to the host, which is when Ctrl-C is felt
+
+
+@dataclass(frozen=True)
+class Result:
+    """One prompt's output. `token_ids` ends with the EOS if one came. Neither time counts compilation."""
+
+    text: str
+    token_ids: list[int]
+    prompt_token_ids: list[int]
+    finish_reason: Literal["stop", "length", "context"]
+    forwards: int
+    tokens_per_pass: list[int]
+    rows_per_pass: list[int]
+    prefill_seconds: float
+    decode_seconds: float
+
+
+class Update(NamedTuple):
+    """New text for the request at `index`, and its result once it has ended."""
+
+    index: int  # type: ignore[assignment]
+    text: str
+    result: Result | None
+
+
+@dataclass
+class _Job:
+    index: int
+    request: Request
+    transcript: Transcript
+    prefill_seconds: float
+    decode_seconds: float = 0.0
+
+
+def decode(
+    params: Params,
+    decoder: Decoder,
+    tokenizer: Tokenizer,
+    requests: Sequence[Request],
+    config: GenerationConfig,
+    streaming: bool = False,
+) -> Iterator[Update]:
+    """Decode `config.batch_size` requests at a time. One that ends gives its row to the next."""
+    if not requests:
+        return
+    batch = min(config.batch_size, len(requests))
+    capacity = capacity_for(decoder.model, max(request.limit for request in requests), batch)
+    reader = PromptReader(params, decoder.model, capacity)
+    state = reader.compile(idle_state(decoder, Sampling.create(config), batch, capacity), requests)
+    for rows in decoder.budgets:
+        state, _ = jax.block_until_ready(advance(params, state, 0, rows))
+
+    waiting, jobs = deque(enumerate(requests)), dict[int, _Job]()
+    while waiting or jobs:
+        admitted = [row for row in range(batch) if row not in jobs][: len(waiting)]
+        for row in admitted:
+            (index, request), started = waiting.popleft(), time.perf_counter()
+            state = jax.block_until_ready(reader.admit(state, row, request))
+            jobs[row] = _Job(index, request, Transcript(tokenizer, config.stop_strings), time.perf_counter() - started)
+
+        # Only the host sees text, so it looks after every pass if text is awaited or can end a request.
+        passes = 1 if admitted or streaming or config.stop_strings else _LONGEST_RUN
+        started = time.perf_counter()
+        state, wanted = advance(params, state, passes, rows)
+        rows, seconds = int(wanted), time.perf_counter() - started
+
+        tokens, lengths, statuses = jax.device_get((state.history.tokens, state.cache.length, state.history.status))
+        for row, job in list(jobs.items()):
+            if row in admitted:
+                job.prefill_seconds += seconds
+            else:
+                job.decode_seconds += seconds
+            transcript, result = job.transcript, None
+            transcript.extend(tokens[row, len(job.request.prompt) + len(transcript.token_ids) : lengths[row]].tolist())
+            if transcript.stopped or statuses[row] != Status.RUNNING:
+                result = _finish(job, Status(statuses[row]), jax.device_get(state.log), row, config)
+                state = _vacate(state, row)
+                del jobs[row]
+            if (text := transcript.release()) or result:
+                yield Update(job.index, text, result)
+
+
+def _vacate(state: State, row: int) -> State:
+    status = np.array(state.history.status)
+    status[row] = Status.IDLE
+    return state.replace(history=state.history._replace(status=jax.device_put(status)))
+
+
+def _finish(job: _Job, status: Status, log: PassLog, row: int, config: GenerationConfig) -> Result:
+    transcript = job.transcript
+    require(
+        status != Status.NOT_FINITE or transcript.stopped,
+        "the model's logits are not finite: its weights are damaged, or overflow this dtype (try float32)",
+    )
+    transcript.close()
+    count = len(transcript.token_ids)
+    # A stop string can cut the last pass short.
+    totals = np.minimum(np.cumsum(log.tokens[row, : log.forwards[row]]), count)
+    stopped = transcript.stopped or status == Status.SAW_EOS
+    return Result(
+        text=transcript.text,
+        token_ids=transcript.token_ids,
+        prompt_token_ids=job.request.prompt,
+        finish_reason="stop" if stopped else "length" if count == config.max_new_tokens else "context",
+        forwards=len(totals),
+        tokens_per_pass=np.diff(totals, prepend=0).tolist(),
+        rows_per_pass=log.rows[row, : len(totals)].tolist(),
+        prefill_seconds=job.prefill_seconds,
+        decode_seconds=job.decode_seconds,
+    )

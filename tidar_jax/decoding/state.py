@@ -1,0 +1,92 @@
+"""The state that one decode step hands to the next."""
+
+import enum
+import functools
+from typing import NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jaxtyping import Array, Bool, Float, Int, UInt32
+
+from tidar_jax.decoding.decoder import Decoder
+from tidar_jax.decoding.sampling import Sampling
+from tidar_jax.model.cache import Cache
+
+
+class Status(enum.IntEnum):
+    IDLE = 0
+    RUNNING = 1
+    SAW_EOS = 2
+    AT_LIMIT = 3
+    NOT_FINITE = 4
+
+
+class Draft(NamedTuple):
+    """A tree of guesses at the next tokens. Node 0 is the anchor, and parents come before their children.
+
+    `reach` is the drafter's estimate of the chance that a node is accepted. `missed` is for `unanchored`:
+    the block's first mask was wrong, so only node 0 may be used.
+    """
+
+    tokens: Int[Array, "*batch nodes"]
+    parents: Int[Array, "*batch nodes"]
+    reach: Float[Array, "*batch nodes"]
+    missed: Bool[Array, " *batch"]
+
+    @classmethod
+    def anchor_only(cls, anchor: Int[Array, ""], nodes: int) -> Self:
+        index = jnp.arange(nodes)
+        reach = (index == 0).astype(jnp.float32)
+        return cls(jnp.full(nodes, anchor, jnp.int32), jnp.maximum(index - 1, 0), reach, jnp.array(True))
+
+
+class History(NamedTuple):
+    """A request's prompt and output. The first `cache.length` tokens are committed, and the anchor follows."""
+
+    tokens: Int[Array, "*batch capacity"]
+    seen: Bool[Array, "*batch vocab"]
+    prompt_length: Int[Array, " *batch"]
+    limit: Int[Array, " *batch"]
+    seed: UInt32[Array, "*batch 2"]
+    status: Int[Array, " *batch"]
+
+
+class PassLog(NamedTuple):
+    """Tokens committed and rows spent in each of the `forwards` passes after prefill."""
+
+    forwards: Int[Array, " *batch"]
+    tokens: Int[Array, "*batch capacity"]
+    rows: Int[Array, "*batch capacity"]
+
+
+class State(struct.PyTreeNode):
+    decoder: Decoder = struct.field(pytree_node=False)
+    sampling: Sampling
+    cache: Cache
+    history: History
+    draft: Draft
+    log: PassLog
+
+    @property
+    def running(self) -> Bool[Array, " batch"]:
+        return self.history.status == Status.RUNNING
+
+    def output(self, row: int) -> list[int]:
+        """The tokens that a row of the batch has generated so far."""
+        tokens, starts, ends = jax.device_get((self.history.tokens, self.history.prompt_length, self.cache.length))
+        return tokens[row, starts[row] : ends[row]].tolist()
+
+
+@functools.partial(jax.jit, static_argnames=("decoder", "batch", "capacity"))
+def idle_state(decoder: Decoder, sampling: Sampling, batch: int, capacity: int) -> State:
+    number, numbers = jnp.zeros(batch, jnp.int32), jnp.zeros((batch, capacity), jnp.int32)
+    seen, seed = jnp.zeros((batch, decoder.vocab_size), bool), jnp.zeros((batch, 2), jnp.uint32)
+    return State(
+        decoder=decoder,
+        sampling=sampling,
+        cache=Cache.empty(decoder.model, batch, capacity),
+        history=History(numbers, seen, prompt_length=number, limit=number, seed=seed, status=number + Status.IDLE),
+        draft=jax.vmap(lambda anchor: Draft.anchor_only(anchor, decoder.nodes))(number),
+        log=PassLog(number, numbers, numbers),
+    )

@@ -1,0 +1,1 @@
+"""The transformer and its drafter, as pure Flax modules."""

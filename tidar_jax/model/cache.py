@@ -1,0 +1,39 @@
+"""The KV cache, with a length for each row of the batch."""
+
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jaxtyping import Array, Int
+
+from tidar_jax.attention.masks import KeysValues
+from tidar_jax.model.transformer import Transformer
+
+
+class Cache(struct.PyTreeNode):
+    """`length` is the acceptance pointer: what lies beyond it is never read."""
+
+    layers: tuple[KeysValues, ...]
+    length: Int[Array, " batch"]
+
+    @classmethod
+    def empty(cls, model: Transformer, batch: int, capacity: int) -> Self:
+        config = model.config
+
+        def zeros() -> Array:
+            return jnp.zeros((batch, config.kv_heads, capacity, config.head_dim), model.execution.activation_dtype)
+
+        return cls(tuple(KeysValues(zeros(), zeros()) for _ in range(config.layers)), jnp.zeros(batch, jnp.int32))
+
+    def append(self, own: tuple[KeysValues, ...], rows: Int[Array, "batch path"], count: Int[Array, " batch"]) -> Self:
+        """Keep the first `count` of a pass's `rows`, in that order."""
+        batch = jnp.arange(len(rows))[:, None]
+        places = self.length[:, None] + jnp.arange(rows.shape[1])
+
+        @jax.jit  # traced once for all layers
+        def write(cached: Array, new: Array) -> Array:
+            # A scatter drops what falls past the end, where dynamic_update_slice would shift it back.
+            return cached.at[batch, :, places].set(new[batch, :, rows], mode="drop")
+
+        return self.replace(layers=jax.tree.map(write, self.layers, own), length=self.length + count)

@@ -1,0 +1,87 @@
+"""How the model runs, as opposed to what it computes: dtypes, kernels, and the form of a matmul."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from tidar_jax.attention import xla
+from tidar_jax.attention.masks import KeysValues, Mask, RangeMask
+from tidar_jax.config.decoding import DType
+
+_CPU_CACHE_TILE = 128
+_CPU_FEW_ROWS = 64
+
+
+@dataclass(frozen=True)
+class Execution:
+    """Attributes:
+    dtype: Of the weights in a matmul. Sums, norms, softmax and the residual stream are float32 regardless.
+    scan: Layers are stacked and scanned, which compiles fast but copies weights: for training only.
+    remat: The backward pass recomputes each scanned layer.
+    """
+
+    platform: str = "cpu"
+    dtype: DType = "float32"
+    attention: Literal["xla", "mosaic"] = "xla"
+    scan: bool = False
+    remat: bool = False
+
+    @property
+    def activation_dtype(self) -> DType:
+        """Of matmul inputs and the cache. XLA emulates 16-bit arithmetic on a CPU, slowly."""
+        return "float32" if self.platform == "cpu" else self.dtype
+
+    def matmul(self, x: Float[Array, "*rows inputs"], weight: Float[Array, "outputs inputs"]) -> Array:
+        """`x @ weight.T`, as float32."""
+        rows = x.reshape(-1, x.shape[-1]).astype(self.activation_dtype)
+        if self.platform == "cpu" and (weight.dtype != rows.dtype or len(rows) <= _CPU_FEW_ROWS):
+            result = _stream_weights(rows, weight)
+        else:
+            precision = jax.lax.Precision.HIGHEST if self.dtype == "float32" else None
+            result = jnp.einsum(
+                "ri,oi->ro", rows, weight.astype(rows.dtype), precision=precision, preferred_element_type="float32"
+            )
+        return result.reshape(*x.shape[:-1], -1)
+
+    def attend(
+        self,
+        queries: Float[Array, "batch kv_heads group rows head_dim"],
+        own: KeysValues,
+        context: KeysValues | None,
+        mask: Mask,
+    ) -> Float[Array, "batch kv_heads group rows head_dim"]:
+        if isinstance(mask, RangeMask):
+            return xla.attend_ranges(queries, own, context, mask)
+        assert context is not None
+        if self.attention == "mosaic":
+            from tidar_jax.attention import mosaic  # needs a newer JAX than the rest
+
+            return mosaic.attend_tree(queries, own, context, mask)
+        # On an accelerator, a loop whose length depends on data would wait for the host in every layer.
+        return xla.attend_tree(queries, own, context, mask, _CPU_CACHE_TILE if self.platform == "cpu" else None)
+
+
+def _stream_weights(
+    rows: Float[Array, "rows inputs"], weight: Float[Array, "outputs inputs"]
+) -> Float[Array, "rows outputs"]:
+    """A CPU matmul that reads the weights once, where they lie.
+
+    XLA's CPU library repacks the right operand on every call, which for a few rows costs more than the
+    product. So the weights go on the left, and a barrier keeps the compiler from swapping them back.
+    """
+    count = len(rows)
+    if count == 1:
+        if weight.dtype == rows.dtype:
+            return (weight @ rows[0])[None]
+        return (weight.astype(rows.dtype) * rows[0]).sum(-1)[None]
+    # The library's kernels work on 4 or 8 rows at a time, and a remainder is slower than padding.
+    padded = jnp.pad(rows, ((0, -count % (4 if count <= 4 else 8)), (0, 0)))
+    if weight.dtype == rows.dtype:
+        product = weight @ jax.lax.optimization_barrier(padded.T)
+    else:
+        # Written as a dot, this would first copy all the weights to float32.
+        product = (weight.astype(rows.dtype)[:, None] * jax.lax.optimization_barrier(padded)).sum(-1)
+    return jax.lax.optimization_barrier(product).T[:count]

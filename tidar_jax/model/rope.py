@@ -1,0 +1,49 @@
+"""Rotary position embedding, in float32 whatever the model's dtype."""
+
+import math
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from tidar_jax.config.model import RopeConfig
+
+
+class Rotation(NamedTuple):
+    cos: Float[Array, "batch rows half_head_dim"]
+    sin: Float[Array, "batch rows half_head_dim"]
+
+    def __call__(self, x: Float[Array, "batch heads rows head_dim"]) -> Float[Array, "batch heads rows head_dim"]:
+        first, second = jnp.split(x, 2, axis=-1)
+        cos, sin = self.cos[:, None], self.sin[:, None]
+        return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
+
+
+def rotation_at(positions: Int[Array, "batch rows"], rope: RopeConfig, head_dim: int) -> Rotation:
+    angles = positions[..., None].astype(jnp.float32) * frequencies(rope, head_dim)
+    return Rotation(jnp.cos(angles) * rope.amplitude, jnp.sin(angles) * rope.amplitude)
+
+
+def frequencies(rope: RopeConfig, head_dim: int) -> Float[np.ndarray, " half_head_dim"]:
+    """Each kind of scaling slows some share of each frequency by `rope.factor`."""
+    pairs = np.arange(head_dim // 2)
+    # Rounded to float32 before the division, as in transformers: far into a context the last bit shows.
+    plain = 1 / (rope.theta ** (2 * pairs / head_dim).astype(np.float32).astype(float)).astype(np.float32)
+    match rope.kind:
+        case "default" | "linear":
+            slowed = np.ones(len(pairs))
+        case "llama3":
+            turns = rope.original_context * plain / (2 * math.pi)
+            slowed = (rope.high_freq_factor - turns) / (rope.high_freq_factor - rope.low_freq_factor)
+        case "yarn":
+            low, high = (
+                head_dim * math.log(rope.original_context / (2 * math.pi * turns)) / (2 * math.log(rope.theta))
+                for turns in (rope.beta_fast, rope.beta_slow)
+            )
+            if rope.truncate:
+                low, high = math.floor(low), math.ceil(high)
+            low, high = max(low, 0), min(high, head_dim - 1)
+            slowed = (pairs - low) / ((high - low) or 1e-3)
+    slowed = slowed.clip(0, 1).astype(np.float32)
+    return plain / np.float32(rope.factor) * slowed + plain * (1 - slowed)

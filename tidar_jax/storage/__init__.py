@@ -1,0 +1,1 @@
+"""Hugging Face folders, drafter files and training runs, in and out."""

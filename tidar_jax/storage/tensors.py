@@ -1,0 +1,28 @@
+"""Safetensors files."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes  # noqa: F401  (teaches NumPy the name bfloat16, which safetensors looks up)
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from tidar_jax.config.errors import InputError
+
+
+def open_tensors(path: Path) -> Any:
+    try:
+        return safetensors.safe_open(path, framework="numpy")
+    except (safetensors.SafetensorError, OSError) as error:
+        raise InputError(f"{path} is missing, cut short or not safetensors: {error}") from None
+
+
+def save_tensors(path: Path, tensors: Mapping[str, Any], metadata: dict[str, str]) -> None:
+    """Write the whole file or nothing."""
+    unfinished = path.with_name(f"{path.name}.unfinished")
+    # safetensors writes an array's memory as it lies, which would silently scramble a transposed view.
+    contiguous = {name: np.ascontiguousarray(tensor) for name, tensor in tensors.items()}
+    safetensors.numpy.save_file(contiguous, unfinished, metadata)
+    unfinished.replace(path)

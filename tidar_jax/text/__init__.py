@@ -1,0 +1,1 @@
+"""Text in and out: row files, the tokenizer, chat templates and stop strings."""

@@ -1,0 +1,118 @@
+"""A Hugging Face folder's tokenizer, chat template and end-of-sequence ids."""
+
+import json
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NoReturn, cast
+
+import jinja2
+import jinja2.sandbox
+import tokenizers
+
+from tidar_jax.config.errors import InputError, require
+from tidar_jax.text.files import read_json, read_text
+from tidar_jax.text.prompts import Messages, Prompt, is_messages, is_token_ids
+
+TOKENIZER_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "generation_config.json",
+    "config.json",
+)
+
+
+class Tokenizer:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        definition = read_text(folder / "tokenizer.json")
+        try:
+            self.backend = tokenizers.Tokenizer.from_str(definition)
+        except Exception as error:  # tokenizers raises nothing narrower
+            raise InputError(f"{folder / 'tokenizer.json'} is not a tokenizer: {error}") from None
+        self.backend.no_truncation()
+        self.backend.no_padding()
+        self.vocab_size: int = self.backend.get_vocab_size()
+        self._settings = self._optional("special_tokens_map.json") | self._optional("tokenizer_config.json")
+        self._special_tokens = {
+            name: token["content"] if isinstance(token, dict) else token
+            for name, token in self._settings.items()
+            if name.endswith("_token") and isinstance(token, str | dict)
+        }
+
+    @cached_property
+    def eos_ids(self) -> tuple[int, ...]:
+        """Every id that the tokenizer or either config calls an end. The first ends training documents."""
+        ids = [self.backend.token_to_id(self._special_tokens.get("eos_token", ""))]
+        for name in ("generation_config.json", "config.json"):
+            listed = self._optional(name).get("eos_token_id")
+            ids += listed if isinstance(listed, list) else [listed]
+        return tuple(dict.fromkeys(token for token in ids if token is not None))
+
+    @cached_property
+    def chat_template(self) -> str | None:
+        if (path := self.folder / "chat_template.jinja").exists():
+            return read_text(path)
+        template = self._settings.get("chat_template")
+        if isinstance(template, list):
+            return {named["name"]: named["template"] for named in template}.get("default")
+        return template
+
+    def encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise InputError(f"the text is not valid Unicode: {error}") from None
+        return self.backend.encode(text, add_special_tokens=add_special_tokens).ids
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self.backend.decode(ids, skip_special_tokens=True)
+
+    def encode_prompt(
+        self, prompt: Prompt, *, raw: bool = False, template_args: Mapping[str, Any] | None = None
+    ) -> list[int]:
+        """Text becomes a user's turn, unless `raw` or the model has no chat template."""
+        if isinstance(prompt, str):
+            require(prompt, "the prompt is empty")
+            if raw or self.chat_template is None:
+                return self.encode(prompt, add_special_tokens=True)
+            prompt = [{"role": "user", "content": prompt}]
+        if is_token_ids(prompt):
+            ids = [int(token) for token in cast(Sequence[int], prompt)]
+            known = min(ids) >= 0 and max(ids) < self.vocab_size
+            require(known, f"token ids must be between 0 and {self.vocab_size - 1}")
+            return ids
+        require(is_messages(prompt), "a prompt is text, a list of messages with roles, or a list of token ids")
+        require(not raw, "messages need the chat template, which raw turns off")
+        # The template writes its own BOS, so the tokenizer must not add another.
+        return self.encode(self.render(cast(Messages, prompt), template_args or {}))
+
+    def render(self, messages: Messages, template_args: Mapping[str, Any]) -> str:
+        """A conversation as text, ending where the assistant's next turn begins."""
+        require(self.chat_template, f"{self.folder} has no chat template, so give text and not messages")
+        variables = {**self._special_tokens, "add_generation_prompt": True, **template_args}
+        try:
+            return self._compiled_template.render(variables, messages=messages)
+        except (jinja2.TemplateError, TypeError) as error:
+            raise InputError(f"the chat template refused these messages: {error}") from None
+
+    @cached_property
+    def _compiled_template(self) -> jinja2.Template:
+        """The template in a sandbox, with the helpers that transformers gives to templates."""
+
+        def raise_exception(message: str) -> NoReturn:
+            raise jinja2.TemplateError(message)
+
+        sandbox = jinja2.sandbox.ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        )
+        sandbox.filters["tojson"] = lambda value, **style: json.dumps(value, **{"ensure_ascii": False, **style})
+        sandbox.globals["raise_exception"] = raise_exception
+        sandbox.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
+        return sandbox.from_string(self.chat_template or "")
+
+    def _optional(self, name: str) -> dict[str, Any]:
+        return read_json(path) if (path := self.folder / name).exists() else {}

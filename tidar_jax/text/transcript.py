@@ -1,0 +1,51 @@
+"""Generated tokens turned into text as they arrive, up to the first stop string."""
+
+from collections.abc import Sequence
+
+from tokenizers.decoders import DecodeStream
+
+from tidar_jax.text.tokenizer import Tokenizer
+
+
+class Transcript:
+    def __init__(self, tokenizer: Tokenizer, stops: Sequence[str]) -> None:
+        self.token_ids: list[int] = []
+        self.text = ""
+        self.stopped = False
+        self._tokenizer = tokenizer
+        self._stops = stops
+        self._stream = DecodeStream(skip_special_tokens=True)
+        self._closed = False
+        self._released = 0
+
+    def extend(self, tokens: Sequence[int]) -> None:
+        """Add tokens, up to and including the one that completes a stop string."""
+        for token in tokens:
+            if self.stopped:
+                return
+            self.token_ids.append(token)
+            if token not in self._tokenizer.eos_ids:
+                self._append(self._stream.step(self._tokenizer.backend, token) or "")
+
+    def close(self) -> None:
+        """Add what the stream held back in the hope of a complete character."""
+        if not self.stopped:
+            spoken = [token for token in self.token_ids if token not in self._tokenizer.eos_ids]
+            self._append(self._tokenizer.decode(spoken)[len(self.text) :])
+        self._closed = True
+
+    def release(self) -> str:
+        """The text not yet released, less any ending that could still grow into a stop string."""
+        end = len(self.text)
+        if not (self._closed or self.stopped):
+            openings = (stop[:size] for stop in self._stops for size in range(1, len(stop)))
+            end -= max((len(opening) for opening in openings if self.text.endswith(opening)), default=0)
+        piece, self._released = self.text[self._released : end], end
+        return piece
+
+    def _append(self, piece: str) -> None:
+        searched = len(self.text)
+        self.text += piece
+        places = (self.text.find(stop, max(0, searched - len(stop) + 1)) for stop in self._stops)
+        if found := [place for place in places if place >= 0]:
+            self.text, self.stopped = self.text[: min(found)], True

@@ -1,0 +1,1 @@
+"""Block sampling, the objective, the train step and the loop around it."""
