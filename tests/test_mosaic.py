@@ -174,9 +174,7 @@ def test_compiles_for_the_h100(
         (64, 0, 256, "bfloat16", "non-empty queries"),
     ],
 )
-def test_rejects_unsupported_inputs(
-    head_dim: int, rows: int, capacity: int, dtype: str, message: str
-) -> None:
+def test_rejects_unsupported_inputs(head_dim: int, rows: int, capacity: int, dtype: str, message: str) -> None:
     with pytest.raises(ValueError, match=message):
         mosaic.attend_tree(*abstract_inputs(Heads(1, 2, head_dim), rows, capacity, dtype))
 

@@ -96,7 +96,9 @@ class Model:
 
     def encode(self, prompt: Prompt, *, raw: bool = False, template_args: Mapping[str, Any] | None = None) -> list[int]:
         """The prompt's token ids, through the chat template with the arguments the drafter was trained with."""
-        return self.tokenizer.encode_prompt(prompt, raw=raw, template_args={**self.template_args, **(template_args or {})})
+        return self.tokenizer.encode_prompt(
+            prompt, raw=raw, template_args={**self.template_args, **(template_args or {})}
+        )
 
     def decoder(self, **options: Any) -> Decoder:
         """What the functional core's `prefill` needs to know about this model and a method."""

@@ -274,6 +274,4 @@ def _check_supported(queries: Array, own: KeysValues, cache: KeysValues, mask: T
         ("mask.visible", mask.visible, (batch, rows, rows)),
     ):
         if array.shape != shape:
-            raise ValueError(
-                f"Queries of shape {queries.shape} need {name} of shape {shape}, not {array.shape}."
-            )
+            raise ValueError(f"Queries of shape {queries.shape} need {name} of shape {shape}, not {array.shape}.")

@@ -25,8 +25,7 @@ def attend_tree(
 
     def add_tile(index: Array | int, so_far: Part) -> Part:
         keys, values = (
-            jax.lax.dynamic_slice_in_dim(array, index * size, size, axis=2)
-            for array in (cache.keys, cache.values)
+            jax.lax.dynamic_slice_in_dim(array, index * size, size, axis=2) for array in (cache.keys, cache.values)
         )
         live = index * size + jnp.arange(size) < mask.length[:, None]
         values = jnp.where(live[:, None, :, None], values, 0)  # a zero weight would not silence a NaN

@@ -60,17 +60,7 @@ class ModelConfig:
 
 @dataclass(frozen=True)
 class DrafterConfig:
-    """What turns a language model into a TiDAR model.
-
-    Args:
-        block_size: K, the number of masks in a block.
-        block_attention: Whether a mask sees its whole block, as in the paper, or only the masks before it.
-        drop_first: Share of training blocks without their first mask, the shape that anchor_lw decodes.
-        lora_rank: Rank of the LoRA on mask rows; 0 for none.
-        lora_scale: Multiplier on the LoRA's output.
-        lora_targets: The projections that get a LoRA.
-        head_width: Width of the draft head, which conditions each draft on the tokens before it; 0 for none.
-    """
+    """A drafter as it was trained. `training.DrafterChoices` explains the fields."""
 
     block_size: int = 4
     block_attention: BlockAttention = "causal"

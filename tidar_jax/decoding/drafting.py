@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Float, Int
 from tidar_jax.decoding.decoder import Decoder
 from tidar_jax.decoding.sampling import Sampling, choose_token, penalize, perturb
 from tidar_jax.decoding.state import Draft, History
-from tidar_jax.model.draft_head import best_tokens, find_copy, propose, tokens_before
+from tidar_jax.model.draft_head import Proposal, best_tokens, find_copy, tokens_before
 from tidar_jax.model.layers import Params
 
 _DEEPEST = 24  # past a block's end, the draft head goes on copying from the context
@@ -95,9 +95,9 @@ def _candidates(
         chances = present * jax.nn.softmax(logits[0, tokens])
         tokens, chances = tokens.repeat(len(recent), 0), chances.repeat(len(recent), 0)
     else:
-        embedding = decoder.model.output_weights(params)
-        proposal = propose(block.hidden[slot][None], logits, best_tokens(logits), embedding, present[None])
-        copy = find_copy(history.tokens, recent, jnp.arange(len(history.tokens))[None] <= length)
+        embedding, tokens = decoder.model.output_weights(params), best_tokens(logits)
+        proposal = Proposal(block.hidden[slot][None], tokens, logits[0, tokens], present[None])
+        copy = find_copy(history.tokens, recent, 0, length + 1)
         tokens, scores = head.score(params["drafter"]["head"], proposal, recent, copy, embedding)
         named = perturb(scores[:, :-1], tokens, sampling, history.seed, length + slot)
         chances = jax.nn.softmax(jnp.hstack([named, scores[:, -1:]]))[:, :-1]

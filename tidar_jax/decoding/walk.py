@@ -52,7 +52,7 @@ def walk(
             [is_eos, end >= history.limit, ~jnp.isfinite(scores.sum())],
             [Status.SAW_EOS.value, Status.AT_LIMIT.value, Status.NOT_FINITE.value],
             Status.RUNNING.value,
-        )
+        ).astype(jnp.int32)
         history = history._replace(tokens=history.tokens.at[end].set(chosen, mode="drop"), seen=seen, status=status)
         matches = acceptable & (parents == node) & (tokens == chosen)
         goes_on = matches.any() & (status == Status.RUNNING)

@@ -28,12 +28,15 @@ class Cache(struct.PyTreeNode):
 
     def append(self, own: tuple[KeysValues, ...], rows: Int[Array, "batch path"], count: Int[Array, " batch"]) -> Self:
         """Keep the first `count` of a pass's `rows`, in that order."""
-        batch = jnp.arange(len(rows))[:, None]
-        places = self.length[:, None] + jnp.arange(rows.shape[1])
+        batch, heads = jnp.arange(len(rows))[:, None, None], jnp.arange(own[0].keys.shape[1])[:, None]
+        # XLA writes in place only if it can prove that attention has finished reading. This zero, which it
+        # cannot fold away, makes every write wait for the last layer.
+        zero = own[-1].keys[:, 0, :1, 0] * 0 > 0
+        places = self.length[:, None] + jnp.arange(rows.shape[1]) + zero
 
         @jax.jit  # traced once for all layers
         def write(cached: Array, new: Array) -> Array:
             # A scatter drops what falls past the end, where dynamic_update_slice would shift it back.
-            return cached.at[batch, :, places].set(new[batch, :, rows], mode="drop")
+            return cached.at[batch, heads, places[:, None]].set(new[batch, heads, rows[:, None]], mode="drop")
 
         return self.replace(layers=jax.tree.map(write, self.layers, own), length=self.length + count)

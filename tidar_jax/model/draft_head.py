@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from flax import linen as nn
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from tidar_jax.model.execution import Execution
 from tidar_jax.model.layers import Params, declare, normalize
@@ -27,7 +27,6 @@ class Proposal(NamedTuple):
     hidden: Float[Array, "*rows width"]
     tokens: Int[Array, "*rows candidates"]
     logits: Float[Array, "*rows candidates"]
-    embeddings: Float[Array, "*rows candidates width"]
     present: Bool[Array, " *rows"]
 
 
@@ -45,15 +44,16 @@ def tokens_before(text: Int[Array, " tokens"], ends: Int[Array, " *rows"], start
 
 
 def find_copy(
-    text: Int[Array, " tokens"], recent: Int[Array, "rows longest_match"], usable: Bool[Array, "#rows tokens"]
+    text: Int[Array, " tokens"], recent: Int[Array, "rows longest_match"], start: ArrayLike, stop: ArrayLike
 ) -> Copy:
-    """Look for each row's `recent` tokens in `text`, before a `usable` place. The latest place wins ties."""
-    padded = jnp.pad(text, (LONGEST_MATCH, 0), constant_values=NO_TOKEN - 1)
-    matching, matched = usable, jnp.zeros((len(recent), len(text)), jnp.int32)
+    """Look for each row's `recent` tokens, and a token after them, in `text[start:stop]`. The latest wins ties."""
+    places, padded = jnp.arange(len(text)), jnp.pad(text, (LONGEST_MATCH, 0))
+    matching, matched = places < jnp.asarray(stop)[..., None], jnp.zeros((len(recent), len(text)), jnp.int32)
     for back in range(LONGEST_MATCH):
         matching &= padded[LONGEST_MATCH - 1 - back :][: len(text)] == recent[:, back, None]
         matched += matching
-    longest, place = jnp.divmod((matched * len(text) + jnp.arange(len(text))).max(-1), len(text))
+    matched = jnp.minimum(matched, places - jnp.asarray(start)[..., None]).clip(0)
+    longest, place = jnp.divmod((matched * len(text) + places).max(-1), len(text))
     return Copy(jnp.where(longest > 0, text[place], 0), longest)
 
 
@@ -96,7 +96,9 @@ class DraftHead(nn.Module):
         direction = dense("direction", x, model_width, 0) * model_width**-0.5
         sharpness, copy_bonus, none_logit = jnp.split(dense("scalars", x, 3, 0), 3, axis=-1)
         sharpness = 1 + sharpness / 4
-        own = sharpness * logits + (proposal.embeddings * direction[:, None]).sum(-1)
+        candidates = normalize(embedding[proposal.tokens])
+        affinity = jnp.einsum("pcw,prw->prc", candidates, direction.reshape(len(candidates), -1, model_width))
+        own = sharpness * logits + affinity.reshape(rows, -1)
         copied = sharpness * copy_logit + (normalize(named[:, 2]) * direction).sum(-1, keepdims=True)
         scores = [
             jnp.where(present & ~is_copy, own, RULED_OUT),
@@ -113,20 +115,12 @@ class DraftHead(nn.Module):
     @nn.nowrap
     def random_params(self, key: Array, model_width: int) -> Params:
         embedding, zero = jnp.zeros((1, model_width)), jnp.zeros((1, 1), jnp.int32)
-        proposal = propose(embedding, jnp.zeros((1, 1)), zero, embedding, jnp.ones(1, bool))
+        proposal = Proposal(embedding, zero, jnp.zeros((1, 1)), jnp.ones(1, bool))
         recent = jnp.zeros((1, LONGEST_MATCH), jnp.int32)
         return self.init(key, proposal, recent, Copy(zero[0], zero[0]), embedding)["params"]
 
 
 def best_tokens(logits: Float[Array, "rows vocab"]) -> Int[Array, "rows candidates"]:
-    return jax.lax.top_k(jax.lax.stop_gradient(logits), min(CANDIDATES, logits.shape[-1]))[1]
-
-
-def propose(
-    hidden: Float[Array, "rows width"],
-    logits: Float[Array, "rows vocab"],
-    tokens: Int[Array, "rows candidates"],
-    embedding: Float[Array, "vocab width"],
-    present: Bool[Array, " rows"],
-) -> Proposal:
-    return Proposal(hidden, tokens, jnp.take_along_axis(logits, tokens, -1), normalize(embedding[tokens]), present)
+    best = jax.lax.top_k(jax.lax.stop_gradient(logits), min(CANDIDATES, logits.shape[-1]))
+    # If a caller's slice merged with top_k's own, XLA would fall back to sorting the vocabulary.
+    return jax.lax.optimization_barrier(best)[1]

@@ -19,14 +19,14 @@ FILE_NAME = "drafter.safetensors"
 _KEY = "tidar_jax"
 
 
+def drafter_header(bundle: Bundle) -> dict[str, Any]:
+    assert bundle.drafter
+    base = dataclasses.asdict(bundle.base) if bundle.base else None
+    return {"base": base, "drafter": dataclasses.asdict(bundle.drafter), "template_args": bundle.template_args}
+
+
 def write_drafter(path: Path, bundle: Bundle, dtype: str = "float32") -> None:
-    assert bundle.base and bundle.drafter
-    header = {
-        "format_version": FORMAT_VERSION,
-        "base": dataclasses.asdict(bundle.base),
-        "drafter": dataclasses.asdict(bundle.drafter),
-        "template_args": bundle.template_args,
-    }
+    header = {"format_version": FORMAT_VERSION, **drafter_header(bundle)}
     weights = flatten_dict(bundle.params["drafter"], sep="/")
     save_tensors(path, {name: np.asarray(w, dtype) for name, w in weights.items()}, {_KEY: json.dumps(header)})
 

@@ -1,0 +1,36 @@
+"""`tidar COMMAND`, and the error handling that every command shares."""
+
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+
+from tidar_jax.cli.terminal import printable
+from tidar_jax.config.errors import InputError
+
+COMMANDS = {"train": "train a TiDAR model from a config", "decode": "generate text, or chat"}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    command, *rest = (sys.argv[1:] if arguments is None else arguments) or [""]
+    if command in COMMANDS:
+        return run(command, rest, prog=f"tidar {command}")
+    asked = command in ("-h", "--help")
+    listing = "".join(f"\n  {name:<8}{purpose}" for name, purpose in COMMANDS.items())
+    print(f"usage: tidar COMMAND [--help]\n{listing}", file=sys.stdout if asked else sys.stderr)
+    return 0 if asked else 2
+
+
+def run(command: str, arguments: Sequence[str], prog: str | None = None) -> int:
+    """Run a command and return its exit status."""
+    try:
+        importlib.import_module(f"tidar_jax.cli.{command}").main(arguments, prog)
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # the reader, such as `head`, has had enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (InputError, OSError) as error:
+        print(f"error: {printable(str(error))}", file=sys.stderr)
+        return 1
+    return 0

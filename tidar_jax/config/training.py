@@ -1,0 +1,212 @@
+"""The settings of `train.py`. A field that may be left out takes its value from the recipe."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
+
+from tidar_jax.config.decoding import DType
+from tidar_jax.config.errors import require, require_choice, require_positive, require_range
+from tidar_jax.config.model import BlockAttention, DrafterConfig, ModelConfig, ProjectionName
+
+Recipe = Literal["adapter", "full"]
+Distance = Literal["kl", "tv", "data"]
+
+_PAPER_DRAFTER = DrafterConfig(block_attention="bidirectional", drop_first=0.0, lora_rank=0, head_width=0)
+
+
+@dataclass(frozen=True)
+class DrafterChoices:
+    """What turns the language model into a TiDAR model.
+
+    Args:
+        block_size: K, the number of masks in a block.
+        block_attention: Whether a mask sees its whole block, as in the paper, or only the masks before it.
+        drop_first: Share of training blocks without their first mask, the shape that anchor_lw decodes.
+        lora_rank: Rank of the LoRA on mask rows; 0 for none.
+        lora_scale: Multiplier on the LoRA's output.
+        lora_targets: The projections that get a LoRA.
+        head_width: Width of the draft head, which conditions each draft on the tokens before it; 0 for none.
+    """
+
+    block_size: int | None = None
+    block_attention: BlockAttention | None = None
+    drop_first: float | None = None
+    lora_rank: int | None = None
+    lora_scale: float | None = None
+    lora_targets: tuple[ProjectionName, ...] | None = None
+    head_width: int | None = None
+
+    def over(self, defaults: DrafterConfig) -> DrafterConfig:
+        chosen = {name: value for name, value in asdict(self).items() if value is not None}
+        return DrafterConfig(**asdict(defaults) | chosen)
+
+
+@dataclass(frozen=True)
+class DataConfig:
+    """What to train on.
+
+    Args:
+        files: JSON Lines files or JSON arrays, with rows of prompt, messages, prompt and completion, or text.
+        rows_per_file: Use at most this many rows of each file, drawn by the seed.
+        arithmetic_problems: Add this many of the built-in word problems.
+        sequence_length: Documents are packed into sequences of this many tokens, and cut if longer.
+        response_tokens: The longest response that the base model writes to a prompt.
+        sampled_share: Share of responses written at temperature 0.8, and not greedily.
+        multi_turn_share: Share of prompts asked after earlier exchanges, as many as fit a sequence.
+        response_batch_size: How many responses are written at a time.
+        responses: The file that keeps responses for reuse. Left out: responses.jsonl in the run's folder.
+    """
+
+    files: tuple[str, ...] = ()
+    rows_per_file: int | None = None
+    arithmetic_problems: int = 0
+    sequence_length: int = 512
+    response_tokens: int = 128
+    sampled_share: float = 0.0
+    multi_turn_share: float = 0.0
+    response_batch_size: int = 32
+    responses: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.rows_per_file is not None:
+            require_range("data.rows_per_file", self.rows_per_file, 1)
+        require_range("data.arithmetic_problems", self.arithmetic_problems, 0)
+        require_range("data.sequence_length", self.sequence_length, 4)
+        require_range("data.response_tokens", self.response_tokens, 2)
+        require_range("data.sampled_share", self.sampled_share, 0, 1)
+        require_range("data.multi_turn_share", self.multi_turn_share, 0, 0.5)
+        require_range("data.response_batch_size", self.response_batch_size, 1)
+
+
+@dataclass(frozen=True)
+class ObjectiveConfig:
+    """The loss.
+
+    Args:
+        alpha: For full, the causal term's weight: loss = (alpha * causal + diffusion) / (1 + alpha).
+        mask_rows: For adapter, the mask rows sampled for each sequence. Left out: as many as it has tokens.
+        slot_decay: For adapter, how much each mask of a block counts, relative to the one before it.
+        teacher_temperature: For adapter, below 1 sharpens the base model's distribution, which suits greedy use.
+    """
+
+    alpha: float = 1.0
+    mask_rows: int | None = None
+    slot_decay: float = 0.7
+    teacher_temperature: float = 0.5
+    distance: Distance = "kl"
+    vary_width: bool = True
+
+    def __post_init__(self) -> None:
+        require_range("objective.alpha", self.alpha, 0)
+        require_range("objective.slot_decay", self.slot_decay, 0.01, 1)
+        require_positive("objective.teacher_temperature", self.teacher_temperature)
+
+
+@dataclass(frozen=True)
+class OptimizerConfig:
+    """A linear warm-up, then a cosine.
+
+    Args:
+        learning_rate: The peak. Left out: 1e-5 for full, 1.5e-3 for adapter.
+        final_share: The last learning rate, as a share of the peak. Left out: 0.3 for full, 0.02 for adapter.
+        warmup_share: Share of the steps spent warming up.
+        clip_norm: The largest global gradient norm.
+    """
+
+    learning_rate: float | None = None
+    final_share: float | None = None
+    warmup_share: float = 0.01
+    weight_decay: float = 0.0
+    clip_norm: float = 1.0
+    kind: str = "adam"
+
+    def __post_init__(self) -> None:
+        if self.learning_rate is not None:
+            require_positive("optimizer.learning_rate", self.learning_rate)
+        require_range("optimizer.final_share", self.final_share or 0, 0, 1)
+        require_range("optimizer.warmup_share", self.warmup_share, 0, 0.5)
+        require_range("optimizer.weight_decay", self.weight_decay, 0)
+        require_positive("optimizer.clip_norm", self.clip_norm)
+
+
+@dataclass(frozen=True)
+class EvaluationConfig:
+    """Checks on documents that are never trained on.
+
+    Args:
+        held_out: How many documents to set aside.
+        every: Steps between evaluations. The last step always has one.
+        prompts: How many of the held-out prompts the real decoder answers, for T/NFE.
+        new_tokens: How far it answers each.
+        compare: End by decoding those prompts with and without drafts, in float32, and print both speeds.
+    """
+
+    held_out: int = 8
+    every: int = 500
+    prompts: int = 4
+    new_tokens: int = 64
+    compare: bool = False
+
+    def __post_init__(self) -> None:
+        require_range("evaluation.held_out", self.held_out, 0)
+        require_range("evaluation.every", self.every, 1)
+        require_range("evaluation.prompts", self.prompts, 0)
+        require_range("evaluation.new_tokens", self.new_tokens, 1)
+        require(not self.compare or (self.prompts and self.held_out), "evaluation.compare needs held-out prompts")
+
+
+@dataclass(frozen=True)
+class TrainConfig:
+    """Turn a language model into a TiDAR model.
+
+    Args:
+        output_dir: The run's folder. Running the same config again resumes it.
+        model: A Hugging Face folder or id, or a drafter file or run folder to continue from.
+        architecture: Start from random weights of this shape, with only the tokenizer taken from model.
+        recipe: adapter trains a drafter on the frozen model; full trains every weight, as the paper does.
+        template_args: Passed to the chat template, and recorded for decoding.
+        batch_size: Sequences in a step.
+        dtype: Of matmuls on an accelerator. Trained weights are kept in float32.
+        remat: Recompute each layer in the backward pass, to save memory.
+        keep_checkpoints: How many of the newest checkpoints stay.
+    """
+
+    output_dir: str = "runs/default"
+    model: str = ""
+    architecture: ModelConfig | None = None
+    recipe: Recipe = "adapter"
+    drafter: DrafterChoices = DrafterChoices()
+    data: DataConfig = DataConfig()
+    template_args: dict[str, Any] = field(default_factory=dict)
+    objective: ObjectiveConfig = ObjectiveConfig()
+    optimizer: OptimizerConfig = OptimizerConfig()
+    evaluation: EvaluationConfig = EvaluationConfig()
+    steps: int = 1000
+    batch_size: int = 1
+    seed: int = 0
+    dtype: DType | None = None
+    remat: bool = False
+    log_every: int = 10
+    save_every: int = 500
+    keep_checkpoints: int = 3
+
+    def __post_init__(self) -> None:
+        require(self.model, "model is required: a Hugging Face folder or id")
+        require_choice("recipe", self.recipe, Recipe)
+        require(self.data.files or self.data.arithmetic_problems, "data needs files or arithmetic_problems")
+        require(self.recipe == "full" or not self.architecture, "random weights (architecture) need the recipe full")
+        require(self.dtype != "float16", "training in float16 underflows; use the dtype bfloat16 or float32")
+        require_range("seed", self.seed, 0, 2**31 - 1)
+        for name in ("steps", "batch_size", "log_every", "save_every", "keep_checkpoints"):
+            require_range(name, getattr(self, name), 1)
+        size = self.drafter.over(self.default_drafter).block_size
+        require_range("data.sequence_length", self.data.sequence_length, 2 * size)
+        require_range("objective.mask_rows", self.mask_rows, size)
+
+    @property
+    def default_drafter(self) -> DrafterConfig:
+        return _PAPER_DRAFTER if self.recipe == "full" else DrafterConfig()
+
+    @property
+    def mask_rows(self) -> int:
+        sampled = self.recipe == "adapter" and self.objective.mask_rows is not None
+        return (self.objective.mask_rows or 0) if sampled else self.data.sequence_length

@@ -1,0 +1,86 @@
+"""Where a training sequence's blocks start, and the mask rows that they make."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Int
+
+from tidar_jax.attention.masks import KeyRange, RangeMask
+from tidar_jax.config.model import DrafterConfig
+from tidar_jax.data.batches import Batch
+from tidar_jax.model.transformer import Rows
+
+
+class Blocks(NamedTuple):
+    """Each block starts at an index of the sequence, and has the slots from `first` up to `stop`."""
+
+    start: Int[Array, " blocks"]
+    first: Int[Array, " blocks"]
+    stop: Int[Array, " blocks"]
+
+
+class MaskRows(NamedTuple):
+    """`index` is the place in the sequence whose token a mask stands for."""
+
+    rows: Rows
+    mask: RangeMask
+    index: Int[Array, "*batch rows"]  # type: ignore[assignment]
+    has_target: Bool[Array, "*batch rows"]
+
+
+def tiled_blocks(key: Array, length: int, drafter: DrafterConfig) -> Blocks:
+    """The paper's tiling, at a random offset so that prompts of any length draft well."""
+    offset_key, drop_key = jax.random.split(key)
+    size, count = drafter.block_size, length // drafter.block_size
+    start = jax.random.randint(offset_key, (), 0, size) + size * jnp.arange(count)
+    return Blocks(start, _first_slots(drop_key, count, drafter), jnp.full(count, size))
+
+
+def sampled_blocks(key: Array, sequence: Batch, drafter: DrafterConfig, width_decay: float) -> Blocks:
+    """A block at every target, in random order: `mask_rows` takes as many as it has room for.
+
+    A causal block is a prefix of any wider one, so later slots, which matter less, can be computed less
+    often: each is kept with the chance `width_decay`. A bidirectional block always comes whole.
+    """
+    order_key, drop_key, width_key = jax.random.split(key, 3)
+    length, size = len(sequence.tokens), drafter.block_size
+    start = jax.random.permutation(order_key, length)
+    first, stop = _first_slots(drop_key, length, drafter), jnp.full(length, size)
+    room = _document_ends(sequence)[start] - start
+    if drafter.block_attention == "causal":
+        kept = jax.random.uniform(width_key, (length, 1)) < width_decay ** jnp.arange(size - 1)
+        stop = jnp.minimum(1 + kept.sum(-1), room)
+    return Blocks(start, first, jnp.where(sequence.is_target[start] & (room > 1), stop, first))
+
+
+def mask_rows(sequence: Batch, blocks: Blocks, count: int, drafter: DrafterConfig) -> MaskRows:
+    """Lay whole blocks end to end in `count` rows. Rows left over see only themselves and have no target."""
+    row, length = jnp.arange(count), len(sequence.tokens)
+    ends = jnp.cumsum(blocks.stop - blocks.first)
+    block = jnp.searchsorted(ends, row, side="right").clip(max=len(ends) - 1)
+    start, first, stop = (column[block] for column in blocks)
+    used = (row < ends[block]) & (ends[block] <= count)
+    own_start = jnp.where(used, ends[block] - (stop - first), row)
+    own_stop = jnp.where(used & (drafter.block_attention == "bidirectional"), ends[block], row + 1)
+
+    slots = first + row - own_start
+    before, index = sequence.positions[start], start + slots
+    has_target = used & (before > 0) & (index < _document_ends(sequence)[start]) & sequence.is_target[index]
+    return MaskRows(
+        Rows(jnp.zeros(count, jnp.int32), before + slots, slots),
+        RangeMask(own=KeyRange(own_start, own_stop), context=KeyRange(start - before, start)),
+        index.clip(max=length - 1),
+        has_target,
+    )
+
+
+def _first_slots(key: Array, count: int, drafter: DrafterConfig) -> Int[Array, " blocks"]:
+    return jax.random.bernoulli(key, drafter.drop_first, (count,)).astype(jnp.int32)
+
+
+def _document_ends(sequence: Batch) -> Int[Array, " length"]:
+    """For each place, the index just after its document's last token."""
+    is_last = sequence.documents != jnp.append(sequence.documents[1:], -1)
+    length = len(is_last)
+    return jax.lax.cummin(jnp.where(is_last, jnp.arange(1, length + 1), length), reverse=True)

@@ -1,0 +1,57 @@
+"""Checks on held-out documents: the losses, and the real decoder."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from tidar_jax.api import Model, Result
+from tidar_jax.config.training import EvaluationConfig
+from tidar_jax.data.batches import Batch
+from tidar_jax.data.documents import Document
+from tidar_jax.model.layers import Params
+from tidar_jax.training.metrics import average
+from tidar_jax.training.objective import Objective
+
+_TEXT_PROMPT = 16  # tokens of a plain text that serve as its prompt
+
+_measure = jax.jit(Objective.__call__, static_argnums=0)
+
+
+def held_out_metrics(objective: Objective, trained: Params, frozen: Params, batches: Sequence[Batch]) -> dict[str, Any]:
+    """On the same blocks every time, so that steps and runs can be compared."""
+    whole = dataclasses.replace(objective, whole_blocks=True)
+    each = [_measure(whole, trained, frozen, batch, jax.random.key(index))[1] for index, batch in enumerate(batches)]
+    return {f"held_out_{name}": value for name, value in average(each).items()} if each else {}
+
+
+def decode_held_out(
+    model: Model, documents: Sequence[Document], config: EvaluationConfig, **options: Any
+) -> list[Result]:
+    prompts = [
+        tokens[: first_target if first_target > 1 else min(_TEXT_PROMPT, len(tokens) - 1)]
+        for tokens, first_target in documents[: config.prompts]
+    ]
+    return model.generate(prompts, max_new_tokens=config.new_tokens, batch_size=1, **options)
+
+
+def tokens_per_forward(results: Sequence[Result]) -> float:
+    return sum(len(result.token_ids) for result in results) / sum(result.forwards for result in results)
+
+
+def tokens_per_second(results: Sequence[Result]) -> float:
+    return sum(len(result.token_ids) for result in results) / sum(result.decode_seconds for result in results)
+
+
+def comparison(model: Model, documents: Sequence[Document], config: EvaluationConfig) -> str:
+    """A table of plain decoding against drafted decoding."""
+    plain, drafted = decode_held_out(model, documents, config, method="ar"), decode_held_out(model, documents, config)
+    same = sum(a.token_ids == b.token_ids for a, b in zip(plain, drafted, strict=True))
+    rows = [
+        f"{name:<10}{tokens_per_second(results):>10.1f}{tokens_per_forward(results):>8.2f}"
+        for name, results in (("ar", plain), (model.decoder().method, drafted))
+    ]
+    speed_up = tokens_per_second(drafted) / tokens_per_second(plain)
+    verdict = f"Speed-up {speed_up:.2f}x. Outputs match in float32 on {same} of {len(plain)} unseen prompts."
+    return "\n".join([f"{'method':<10}{'tokens/s':>10}{'T/NFE':>8}", *rows, verdict])
