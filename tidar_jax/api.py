@@ -85,7 +85,8 @@ class Model:
         config = _generation_config(options)
         encoded = [self.encode(prompt, raw=config.raw, template_args=template_args) for prompt in prompts]
         requests = make_requests(self.transformer, encoded, config, seeds)
-        return decode(self.params, self.decoder(**options), self.tokenizer, requests, config, streaming)
+        decoder = Decoder.create(self.transformer, self.params, self.tokenizer, config, encoded)
+        return decode(self.params, decoder, self.tokenizer, requests, config, streaming)
 
     def score(
         self, prompt: Prompt, continuation: str, *, raw: bool = False, template_args: Mapping[str, Any] | None = None
@@ -102,8 +103,7 @@ class Model:
 
     def decoder(self, **options: Any) -> Decoder:
         """What the functional core's `prefill` needs to know about this model and a method."""
-        tokenizer = self.tokenizer
-        return Decoder.create(self.transformer, tokenizer.vocab_size, tokenizer.eos_ids, _generation_config(options))
+        return Decoder.create(self.transformer, self.params, self.tokenizer, _generation_config(options))
 
 
 def _generation_config(options: Mapping[str, Any]) -> GenerationConfig:

@@ -5,8 +5,11 @@ from dataclasses import dataclass
 from typing import Self
 
 from tidar_jax.config.decoding import GenerationConfig, Method
-from tidar_jax.config.errors import require, require_range
+from tidar_jax.config.errors import InputError, require_range
+from tidar_jax.decoding import row_cost
+from tidar_jax.model.layers import Params
 from tidar_jax.model.transformer import Transformer
+from tidar_jax.text.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)
@@ -14,6 +17,7 @@ class Decoder:
     """Attributes:
     vocab_size: The tokenizer's. A model may have spare rows beyond it, which are never emitted.
     budgets: The row counts that a pass may have, rising. Each is one compiled program.
+    pass_cost: For `adaptive`, what its largest pass costs, in plain passes.
     """
 
     model: Transformer
@@ -23,24 +27,43 @@ class Decoder:
     block_size: int
     budgets: tuple[int, ...]
     plain_drafts: bool
+    pass_cost: float = 1.0
 
     @classmethod
-    def create(cls, model: Transformer, vocab_size: int, eos_ids: Sequence[int], config: GenerationConfig) -> Self:
-        drafter, vocab_size = model.drafter, min(vocab_size, model.config.vocab_size)
+    def create(
+        cls,
+        model: Transformer,
+        params: Params,
+        tokenizer: Tokenizer,
+        config: GenerationConfig,
+        prompts: Sequence[Sequence[int]] = (),
+    ) -> Self:
+        """`prompts` tell `adaptive` the batch size and context to choose its budget for."""
+        common = model, min(tokenizer.vocab_size, model.config.vocab_size), tokenizer.eos_ids
+        drafter = model.drafter
         method = config.method or ("adaptive" if drafter or config.rows else "ar")
         if method == "ar":
-            return cls(model, vocab_size, tuple(eos_ids), method, 1, (1,), True)
-        require(drafter, f"the method {method} needs a drafter, and this model has none: train one, or use ar")
-        assert drafter
+            return cls(*common, method, block_size=1, budgets=(1,), plain_drafts=True)
+        if drafter is None:
+            raise InputError(f"the method {method} needs a drafter, and this model has none: train one, or use ar")
         size = config.block_size or drafter.block_size
         require_range("for this drafter, block_size", size, 2, drafter.block_size)
-        budgets = {
-            "adaptive": (config.rows or 8,),
-            "anchor_lw": (size * size,),
-            "unanchored": (1 + size, size + size * size),
-        }.get(method, (size + size * size,))
-        plain = config.plain_drafts or not drafter.head_width
-        return cls(model, vocab_size, tuple(eos_ids), method, size, budgets, plain)
+
+        budgets: tuple[int, ...]
+        cost = 1.0
+        if method == "anchor_lw":
+            budgets = (size * size,)
+        elif method != "adaptive":
+            budgets = (1 + size, size + size * size) if method == "unanchored" else (size + size * size,)
+        elif config.rows:
+            budgets = (config.rows,)
+        else:
+            longest = max(map(len, prompts), default=1)
+            context = max(256, 1 << (longest.bit_length() - 1))  # in buckets, since each choice is compiled
+            batch = min(config.batch_size, len(prompts)) or 1
+            rows, cost = row_cost.best_budget(model, row_cost.matmul_costs(model, params), batch, context)
+            budgets = tuple(sorted({1, rows}))
+        return cls(*common, method, size, budgets, config.plain_drafts or not drafter.head_width, cost)
 
     @property
     def causal_blocks(self) -> bool:

@@ -78,7 +78,7 @@ def _read(params: Params, model: Transformer, cache: Cache, tokens: Array, start
 
 @functools.partial(jax.jit, donate_argnames="state")
 def _place(state: State, row: int, cache: Cache, history: History) -> State:
-    draft = Draft.anchor_only(history.tokens[cache.length[0]], state.decoder.nodes)
+    draft = Draft.of_anchor(history.tokens[cache.length[0]], state.decoder.nodes)
     log = PassLog(jnp.int32(0), jnp.zeros_like(history.tokens), jnp.zeros_like(history.tokens))
     new = jax.tree.map(lambda x: x[0], cache), history, draft, log
     old = state.cache, state.history, state.draft, state.log

@@ -13,6 +13,8 @@ from tidar_jax.decoding.decoder import Decoder
 from tidar_jax.decoding.sampling import Sampling
 from tidar_jax.model.cache import Cache
 
+_OPENING_CREDIT = 8.0
+
 
 class Status(enum.IntEnum):
     IDLE = 0
@@ -25,17 +27,17 @@ class Status(enum.IntEnum):
 class Draft(NamedTuple):
     """A tree of guesses at the next tokens. Node 0 is the anchor, and parents come before their children.
 
-    `reach` is the drafter's estimate of the chance that a node is accepted. `missed` is for `unanchored`:
-    the block's first mask was wrong, so only node 0 may be used.
+    `reach` is the drafter's estimate of the chance that a node is accepted. Where `anchor_only`, no other node
+    may be used: nothing was drafted, or, for `unanchored`, the block's first mask was wrong.
     """
 
     tokens: Int[Array, "*batch nodes"]
     parents: Int[Array, "*batch nodes"]
     reach: Float[Array, "*batch nodes"]
-    missed: Bool[Array, " *batch"]
+    anchor_only: Bool[Array, " *batch"]
 
     @classmethod
-    def anchor_only(cls, anchor: Int[Array, ""], nodes: int) -> Self:
+    def of_anchor(cls, anchor: Int[Array, ""], nodes: int) -> Self:
         index = jnp.arange(nodes)
         reach = (index == 0).astype(jnp.float32)
         return cls(jnp.full(nodes, anchor, jnp.int32), jnp.maximum(index - 1, 0), reach, jnp.array(True))
@@ -61,12 +63,15 @@ class PassLog(NamedTuple):
 
 
 class State(struct.PyTreeNode):
+    """`credit` is for `adaptive`: how many plain passes of time drafting may still lose before it rests."""
+
     decoder: Decoder = struct.field(pytree_node=False)
     sampling: Sampling
     cache: Cache
     history: History
     draft: Draft
     log: PassLog
+    credit: Float[Array, ""]
 
     @property
     def running(self) -> Bool[Array, " batch"]:
@@ -87,6 +92,7 @@ def idle_state(decoder: Decoder, sampling: Sampling, batch: int, capacity: int) 
         sampling=sampling,
         cache=Cache.empty(decoder.model, batch, capacity),
         history=History(numbers, seen, prompt_length=number, limit=number, seed=seed, status=number + Status.IDLE),
-        draft=jax.vmap(lambda anchor: Draft.anchor_only(anchor, decoder.nodes))(number),
+        draft=jax.vmap(lambda anchor: Draft.of_anchor(anchor, decoder.nodes))(number),
         log=PassLog(number, numbers, numbers),
+        credit=jnp.float32(_OPENING_CREDIT),
     )

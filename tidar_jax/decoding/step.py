@@ -9,7 +9,7 @@ from jaxtyping import Array, ArrayLike, Int
 from tidar_jax.attention.masks import TreeMask
 from tidar_jax.decoding.drafting import Block, next_draft
 from tidar_jax.decoding.layout import Layout, unfold
-from tidar_jax.decoding.planner import plan, wanted_rows
+from tidar_jax.decoding.planner import credit_after, plan, wanted_rows
 from tidar_jax.decoding.state import Draft, PassLog, State
 from tidar_jax.decoding.walk import Walk, walk
 from tidar_jax.model.layers import Params
@@ -36,14 +36,15 @@ def step(params: Params, state: State, rows: int | None = None) -> State:
     cache = cache.append(own, walked.path, walked.count)
 
     def draft_again(walked: Walk, length: Array, layout: Layout, hidden: Array, logits: Array) -> Draft:
-        if decoder.nodes == 1:
-            return Draft.anchor_only(walked.history.tokens[length], 1)
+        if rows == 1:
+            return Draft.of_anchor(walked.history.tokens[length], decoder.nodes)
         places, present = layout.block_rows(walked.path[walked.count - 1], decoder.block_size)
         block = Block(hidden[places], logits[places], present)
         return next_draft(params, decoder, sampling, walked.history, length, block)
 
     draft = jax.vmap(draft_again)(walked, cache.length, layout, hidden, logits)
-    return state.replace(cache=cache, history=walked.history, draft=draft, log=_logged(state, walked.count, rows))
+    log, credit = _logged(state, walked.count, rows), credit_after(state, walked.count, rows)
+    return state.replace(cache=cache, history=walked.history, draft=draft, log=log, credit=credit)
 
 
 @functools.partial(jax.jit, static_argnames="rows", donate_argnames="state")
@@ -64,6 +65,6 @@ def _logged(state: State, committed: Int[Array, " batch"], rows: int) -> PassLog
     log, decoder = state.log, state.decoder
     counts = state.running & (state.cache.length >= state.history.prompt_length)
     # A recovery pass may ride in the wider pass that another request of the batch needs.
-    spent = jnp.where(state.draft.missed, decoder.budgets[0], rows) if decoder.method == "unanchored" else rows
+    spent = jnp.where(state.draft.anchor_only, decoder.budgets[0], rows) if decoder.method == "unanchored" else rows
     place = jnp.arange(len(counts)), log.forwards
     return PassLog(log.forwards + counts, log.tokens.at[place].set(committed), log.rows.at[place].set(spent))

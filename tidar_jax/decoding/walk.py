@@ -35,7 +35,7 @@ def walk(
     tokens, parents = draft.tokens[:nodes], draft.parents[:nodes]
     computed = (layout.slots[:nodes] == CLEAN) & (jnp.arange(nodes) > 0)
     # In prefill the anchor is the prompt's last token, and nothing is committed after it.
-    acceptable = computed & ~draft.missed & (length >= history.prompt_length)
+    acceptable = computed & ~draft.anchor_only & (length >= history.prompt_length)
 
     def visit(carry: tuple[Walk, Array, Bool[Array, ""]]) -> tuple[Walk, Array, Array]:
         (history, path, count), node, _ = carry

@@ -1,5 +1,7 @@
 """What suits the device at hand."""
 
+from pathlib import Path
+
 import jax
 import platformdirs
 
@@ -33,10 +35,14 @@ def training_dtype(chosen: DType | None) -> DType:
     return chosen or ("bfloat16" if _fastest_dtype() == "bfloat16" else "float32")
 
 
+def cache_folder() -> Path:
+    return platformdirs.user_cache_path("tidar-jax")
+
+
 def keep_compilations() -> None:
     """Cache compiled programs on disk, unless the user has told JAX where to."""
     if jax.config.jax_compilation_cache_dir is None:
-        jax.config.update("jax_compilation_cache_dir", str(platformdirs.user_cache_path("tidar-jax") / "compiled"))
+        jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "compiled"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
 
 

@@ -94,6 +94,6 @@ def _check_names(folder: Path, files: dict[str, Any], wanted: dict[str, Shapes],
         equal = np.array_equal(files[_HEAD].get_tensor(_HEAD), files[_EMBEDDING].get_tensor(_EMBEDDING))
         require(equal, f"{folder}: tie_word_embeddings is true, but {_HEAD} differs from the embedding")
         stored.remove(_HEAD)
-    for fault, names in (("lacks", expected - stored), ("has no use for", stored - expected)):
+    for fault, names in (("missing", expected - stored), ("unused", stored - expected)):
         listed = ", ".join(sorted(names)[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
-        require(not names, f"{folder}: the model that config.json describes {fault} the tensor {listed}")
+        require(not names, f"{folder}: the tensors do not fit config.json; {fault}: {listed}")

@@ -76,7 +76,7 @@ def mask_rows(sequence: Batch, blocks: Blocks, count: int, drafter: DrafterConfi
 
 
 def _first_slots(key: Array, count: int, drafter: DrafterConfig) -> Int[Array, " blocks"]:
-    return jax.random.bernoulli(key, drafter.drop_first, (count,)).astype(jnp.int32)
+    return jax.random.bernoulli(key, float(drafter.drop_first), (count,)).astype(jnp.int32)
 
 
 def _document_ends(sequence: Batch) -> Int[Array, " length"]:

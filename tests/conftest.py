@@ -1,0 +1,73 @@
+import os
+
+import jax
+import numpy as np
+import pytest
+import tiny
+
+import tidar_jax
+from tidar_jax.decoding import loop, row_cost
+from tidar_jax.decoding.state import Draft
+
+# Tests must see real compilations, and leave nothing in the user's cache.
+jax.config.update("jax_enable_compilation_cache", False)
+os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def steady_device(tmp_path_factory):
+    """Fixed costs for `adaptive` to plan with, so that no test depends on a clock."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        patch.setattr(row_cost, "_measure", lambda model, params: [1.0, 1.0, 1.0, 1.0, 1.0, 1.0, 2.0, 4.0])
+        yield
+
+
+@pytest.fixture(scope="session")
+def folder(tmp_path_factory):
+    return tiny.write_model(tmp_path_factory.mktemp("base"))
+
+
+@pytest.fixture(scope="session")
+def base(folder):
+    return tidar_jax.load(folder, dtype="float32")
+
+
+@pytest.fixture(scope="session")
+def model(base):
+    return tiny.with_drafter(base)
+
+
+@pytest.fixture
+def force_drafts(monkeypatch):
+    """`force_drafts(results, right)` makes the first `right[i]` drafts of prompt i follow `results[i]`.
+
+    The next draft is `wrong`, or else merely differs. Everything but the drafter is the real decoder.
+    """
+    advance = loop.advance
+
+    def force(results, right, wrong=None):
+        def forced_advance(params, state, passes, rows):
+            if passes:
+                state = state.replace(draft=_forced(state, results, right, wrong))
+                rows = state.decoder.budgets[-1]
+            return advance(params, state, min(passes, 1), rows)
+
+        monkeypatch.setattr(loop, "advance", forced_advance)
+
+    return force
+
+
+def _forced(state, results, right, wrong):
+    tokens, history = np.array(state.draft.tokens), jax.device_get(state.history)
+    batch, nodes = tokens.shape
+    prompts = [result.prompt_token_ids for result in results]
+    for row, length in enumerate(state.cache.length.tolist()):
+        index = prompts.index(history.tokens[row, : history.prompt_length[row]].tolist())
+        truth = (prompts[index] + results[index].token_ids + [3] * nodes)[length:]
+        for node in range(1, min(nodes, len(truth))):
+            is_right = node <= right[index]
+            tokens[row, node] = truth[node] if is_right else (truth[node] + 1) % tiny.VOCAB if wrong is None else wrong
+    parents = np.tile(np.maximum(np.arange(nodes, dtype=np.int32) - 1, 0), (batch, 1))
+    reach = np.tile(np.float32(np.arange(nodes) < tiny.K), (batch, 1))
+    return jax.device_put(Draft(tokens, parents, reach, np.zeros(batch, bool)))

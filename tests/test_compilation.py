@@ -1,0 +1,62 @@
+"""What the compiler is asked for, and what it makes."""
+
+import re
+
+import jax
+import pytest
+
+from tidar_jax.config.decoding import GenerationConfig
+from tidar_jax.decoding import loop, prefill
+from tidar_jax.decoding.sampling import Sampling
+from tidar_jax.decoding.state import idle_state
+from tidar_jax.decoding.step import advance
+
+
+@pytest.fixture
+def compilations():
+    events = []
+
+    def listen(event, seconds, **details):
+        if event.endswith("backend_compile_duration"):
+            events.append(details)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield events
+    jax.monitoring.unregister_event_duration_listener(listen)
+
+
+@pytest.mark.parametrize("method", ["ar", "tidar", "unanchored", "adaptive"])
+def test_new_prompts_and_settings_compile_nothing(model, compilations, method):
+    model.generate("warm up", method=method, max_new_tokens=1)
+    compilations.clear()
+    model.generate("another prompt, and a longer one" * 3, method=method, max_new_tokens=90, seed=7)
+    model.generate("a", method=method, temperature=0.8, top_k=3, top_p=0.9, min_p=0.1, repetition_penalty=1.2)
+    list(model.stream("b", method=method, temperature=2, stop="e", beta=0.5 if method == "tidar" else 1))
+    assert compilations == []
+    jax.jit(lambda x: x + 1)(1)
+    assert len(compilations) == 1  # the listener does hear
+
+
+def test_nothing_compiles_while_the_clock_runs(model, compilations, monkeypatch):
+    clock, counts = loop.time.perf_counter, []
+
+    class Clock:
+        def perf_counter(self):
+            counts.append(len(compilations))
+            return clock()
+
+    monkeypatch.setattr(loop, "time", Clock())
+    model.generate(["a", "bc", "d"], method="unanchored", block_size=2, batch_size=2, max_new_tokens=9, temperature=9)
+    assert counts[0] == counts[-1] > 0
+
+
+@pytest.mark.parametrize("program", ["ar", "adaptive", "prefill"])
+def test_the_cache_is_updated_in_place(model, program):
+    decoder = model.decoder(method="ar" if program == "prefill" else program)
+    state = idle_state(decoder, Sampling.create(GenerationConfig()), 1, 512)
+    if program == "prefill":
+        lowered = prefill._read.lower(model.params, model.transformer, state.cache, state.history.tokens[0], 0, 1, 32)
+    else:
+        lowered = advance.lower(model.params, state, 1, decoder.budgets[-1])
+    operations = re.findall(r"= f32\[1,2,512,16\]\S* ([\w-]+)\(", lowered.compile().as_text())
+    assert operations and "copy" not in operations

@@ -1,0 +1,178 @@
+"""What mask rows see in training, and what the loss makes of it."""
+
+import dataclasses
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import tiny
+from tiny import K
+
+from tidar_jax.attention.masks import TreeMask
+from tidar_jax.config.training import ObjectiveConfig
+from tidar_jax.data.batches import batches
+from tidar_jax.data.documents import Document
+from tidar_jax.decoding.layout import grid, unfold
+from tidar_jax.decoding.prefill import read_chunk
+from tidar_jax.decoding.state import Draft
+from tidar_jax.model.cache import Cache
+from tidar_jax.model.transformer import stack_layers, unstack_layers
+from tidar_jax.training.blocks import Blocks, mask_rows
+from tidar_jax.training.chunks import sum_in_chunks
+from tidar_jax.training.objective import Objective
+
+LENGTH = 16
+TOKENS = list(range(10, 10 + LENGTH))
+
+
+def pack(*documents, length=LENGTH):
+    return next(iter(batches([Document(tokens, 1) for tokens in documents], length, 1, None)))
+
+
+def objective_for(model, recipe="full", rows=LENGTH, **config):
+    execution = dataclasses.replace(model.transformer.execution, scan=True)
+    return Objective(model.transformer.clone(execution=execution), recipe, ObjectiveConfig(**config), rows)
+
+
+def masks_at(model, batch, starts, first=0):
+    blocks = Blocks(jnp.array(starts), jnp.full(len(starts), first), jnp.full(len(starts), K))
+    return jax.vmap(lambda sequence: mask_rows(sequence, blocks, LENGTH, model.transformer.drafter))(batch)
+
+
+def logits_at(model, batch, starts, first=0):
+    """Of the clean rows, and of the masks of blocks at `starts`."""
+    hidden = _hidden_states(
+        objective_for(model), stack_layers(model.params), batch, masks_at(model, batch, starts, first)
+    )
+    return [np.asarray(model.transformer.logits(model.params, rows[0])) for rows in hidden]
+
+
+_hidden_states = jax.jit(Objective.hidden_states, static_argnums=0)
+
+
+@pytest.fixture(scope="module", params=["causal", "bidirectional"])
+def model(request, base):
+    return tiny.with_drafter(base, dataclasses.replace(tiny.DRAFTER, block_attention=request.param))
+
+
+def test_the_papers_figure(base):
+    model = tiny.with_drafter(base, dataclasses.replace(tiny.DRAFTER, block_attention="bidirectional"))
+    masks = jax.tree.map(lambda x: x[0].tolist(), masks_at(model, pack(TOKENS[:10]), [0, 4, 8]))
+    assert masks.rows.positions[:12] == list(range(12))
+    assert masks.has_target == [False] * 4 + [True] * 6 + [False] * 6
+    assert masks.mask.context.stop[:12] == masks.mask.own.start[:12] == [0] * 4 + [4] * 4 + [8] * 4
+    assert masks.mask.own.stop[:12] == [4] * 4 + [8] * 4 + [12] * 4
+
+
+def test_a_block_sees_no_token_from_its_start_on(model):
+    starts = [1, 5, 9]
+    before = logits_at(model, pack(TOKENS), starts)[1]
+    for changed in range(LENGTH):
+        after = logits_at(model, pack([*TOKENS[:changed], 3, *TOKENS[changed + 1 :]]), starts)[1]
+        moved = (before != after).any(-1)[: len(starts) * K].reshape(-1, K)
+        assert moved.tolist() == [[changed < start] * K for start in starts]
+
+
+@pytest.mark.parametrize("first", [0, 1])
+def test_trainings_mask_logits_are_the_decoders(model, first):
+    transformer, cached = model.transformer, 5
+
+    @jax.jit
+    def decoders(params):
+        cache, _ = read_chunk(params, transformer, Cache.empty(transformer, 1, 32), jnp.array(TOKENS), cached, 8)
+        draft = Draft.of_anchor(jnp.int32(0), K)._replace(tokens=jnp.array(TOKENS[cached : cached + K]))
+        unfolded = unfold(grid(K, range(first, K)), draft, cache.length[0], model.decoder(rows=2).causal_blocks)
+        rows, visible = jax.tree.map(lambda x: x[None], unfolded)
+        return transformer.logits(
+            params, transformer.forward(params, rows, TreeMask(cache.length, visible), cache.layers)[0][0]
+        )
+
+    clean, masked = logits_at(model, pack(TOKENS), [cached + 1 + node for node in range(K)], first)
+    expected = np.concatenate([clean[cached : cached + K], masked[: K * (K - first)]])
+    np.testing.assert_allclose(decoders(model.params), expected, atol=2e-4)
+
+
+@pytest.mark.parametrize("sizes", [(3, 6), (6, 3)])
+def test_packed_documents_do_not_see_each_other(model, sizes):
+    first, second = TOKENS[: sizes[0]], TOKENS[-sizes[1] :]
+    starts = [2, sizes[0] + 1]
+    clean, masked = logits_at(model, pack(first, second), starts)
+    other_clean, other_masked = logits_at(model, pack([3] * len(first), second), starts)
+    np.testing.assert_array_equal(clean[len(first) : 9], other_clean[len(first) : 9])
+    np.testing.assert_array_equal(masked[K : 2 * K], other_masked[K : 2 * K])
+    other_clean, other_masked = logits_at(model, pack(first, [3] * len(second)), starts)
+    np.testing.assert_array_equal(clean[: len(first)], other_clean[: len(first)])
+    np.testing.assert_array_equal(masked[:K], other_masked[:K])
+    assert masks_at(model, pack(first, second), starts).has_target[0, :K].sum() == min(K, len(first) - 2)
+
+
+def test_the_full_loss_is_the_papers(base):
+    model = tiny.with_drafter(base, dataclasses.replace(tiny.DRAFTER, drop_first=0, head_width=0))
+    objective, batch, key = objective_for(model, alpha=0.5), pack([*TOKENS[:6], 0], TOKENS[7:14]), jax.random.key(0)
+    loss, metrics = jax.jit(objective)(stack_layers(model.params), {}, batch, key)
+
+    masks = objective.masks_for(jax.tree.map(lambda x: jnp.asarray(x[0]), batch), jax.random.split(key, 1)[0])
+    clean, masked = map(jax.nn.log_softmax, logits_at(model, batch, masks.mask.context.stop[::K].tolist()))
+    # Place 6 holds the same id as the padding, and is a target all the same.
+    causal = -np.mean([clean[place - 1, batch.tokens[0, place]] for place in [*range(1, 7), *range(8, 14)]])
+    diffusion = -masked[np.arange(LENGTH), batch.tokens[0, masks.index]][masks.has_target].mean()
+    np.testing.assert_allclose([metrics["causal_loss"], metrics["diffusion_loss"]], [causal, diffusion], rtol=1e-5)
+    np.testing.assert_allclose(loss, (0.5 * causal + diffusion) / 1.5, rtol=1e-5)
+
+
+def test_the_tiling_moves_from_step_to_step(model):
+    sequence = jax.tree.map(lambda x: jnp.asarray(x[0]), pack(TOKENS))
+    masks = jax.vmap(lambda key: objective_for(model).masks_for(sequence, key))(jax.random.split(jax.random.key(0), 40))
+    assert set(masks.mask.context.stop[:, 0].tolist()) == set(range(K))
+
+
+def test_sampled_blocks_start_inside_responses(model):
+    batch = next(iter(batches([Document(TOKENS[:8], 5), Document(TOKENS[:6], 2)], LENGTH, 1, None)))
+    sequence, objective = jax.tree.map(lambda x: jnp.asarray(x[0]), batch), objective_for(model, "adapter", rows=8)
+    masks = jax.vmap(lambda key: objective.masks_for(sequence, key))(jax.random.split(jax.random.key(0), 200))
+    assert set(masks.mask.context.stop[masks.has_target].tolist()) == {5, 6, 10, 11, 12}
+    assert set(masks.index[masks.has_target].tolist()) == {5, 6, 7, 10, 11, 12, 13}
+
+
+def test_no_targets_give_no_loss_and_no_nan(model):
+    params, batch = stack_layers(model.params), pack(TOKENS)._replace(is_target=np.zeros((1, LENGTH), bool))
+    loss_and_gradients = jax.jit(jax.value_and_grad(objective_for(model, "adapter"), has_aux=True))
+    (loss, _), gradients = loss_and_gradients({"drafter": params.pop("drafter")}, params, batch, jax.random.key(0))
+    assert loss == 0
+    assert all((leaf == 0).all() for leaf in jax.tree.leaves(gradients))
+
+
+def test_chunks_give_the_whole_loss_and_gradient():
+    weights, hidden, facts = (jax.random.normal(jax.random.key(0), shape) for shape in [(5, 3), (11, 3), (11,)])
+
+    def loss(weights, hidden, facts):
+        each = jax.nn.logsumexp(hidden @ weights.T, -1)
+        return facts @ each, each
+
+    def scaled(function):
+        return jax.value_and_grad(
+            lambda *arrays: (3 * function(*arrays)[0], function(*arrays)[1]), (0, 1), has_aux=True
+        )
+
+    actual = scaled(lambda *arrays: sum_in_chunks(loss, *arrays, size=4))(weights, hidden, facts)
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-5), actual, scaled(loss)(weights, hidden, facts))
+
+
+@pytest.mark.parametrize("recipe", ["full", "adapter"])
+def test_the_loss_never_holds_all_rows_logits(base, recipe):
+    model = tiny.with_drafter(base)
+    transformer = objective_for(model).model.clone(
+        config=dataclasses.replace(model.transformer.config, vocab_size=5003)
+    )
+    params = jax.eval_shape(transformer.random_params, jax.random.key(0))
+    frozen = {"params": params.pop("params")} if recipe == "adapter" else {}
+    gradient = jax.jit(jax.grad(Objective(transformer, recipe, ObjectiveConfig(), 1024), has_aux=True))
+    program = gradient.lower(params, frozen, pack(TOKENS, length=1024), jax.random.key(0)).as_text()
+    sizes = [np.prod([int(n) for n in shape.split("x")]) for shape in re.findall(r"<([\dx]*5003[\dx]*)x\w+>", program)]
+    assert max(sizes) == 128 * 5003
+
+
+def test_stacking_round_trips(model):
+    jax.tree.map(np.testing.assert_array_equal, unstack_layers(stack_layers(model.params)), model.params)

@@ -1,0 +1,126 @@
+"""Against transformers itself."""
+
+import dataclasses
+
+import jax
+import numpy as np
+import pytest
+import tiny
+
+import tidar_jax
+from tidar_jax.config.decoding import DEFAULT_BASE, GenerationConfig
+from tidar_jax.decoding.sampling import Sampling, penalize, restrict
+
+pytestmark = pytest.mark.parity
+
+PROMPTS = [
+    "Why is the sky blue?",
+    "Write a Python function that reverses a list.",
+    "Ann has 3 bags of 12 pears. How many?",
+]
+LONG = {"max_position_embeddings": 131072}
+LLAMA3 = {"factor": 32.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
+YARN = {"rope_type": "yarn", "rope_theta": 1e6, "factor": 4.0, "original_max_position_embeddings": 32768}
+SHAPES = {
+    "llama": {},
+    "llama, tied, with biases": {"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True},
+    "qwen2": {"model_type": "qwen2"},
+    "qwen3": {"model_type": "qwen3", "hidden_size": 32, "head_dim": 16},
+    "linear": {"rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 4.0}},
+    "llama3": {**LONG, "head_dim": 64, "rope_parameters": {"rope_type": "llama3", "rope_theta": 5e5, **LLAMA3}},
+    "yarn": {**LONG, "model_type": "qwen3", "head_dim": 128, "rope_parameters": YARN},
+    "yarn, tuned": {**LONG, "rope_parameters": YARN | {"beta_fast": 16, "mscale": 1.0, "mscale_all_dim": 0.5}},
+}
+
+
+@pytest.fixture(scope="module")
+def torch():
+    import torch
+
+    with torch.no_grad():
+        yield torch
+
+
+@pytest.fixture(scope="module")
+def transformers():
+    import transformers
+
+    return transformers
+
+
+def save_theirs(torch, transformers, folder, shape):
+    """A model that transformers makes and saves, in shards. Its weights are exact in bfloat16."""
+    torch.manual_seed(0)
+    theirs = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**tiny.LLAMA | shape))
+    for name, weight in theirs.named_parameters():
+        weight.copy_((("norm" in name) + 0.15 * torch.randn_like(weight)).bfloat16())
+    theirs.eval().save_pretrained(folder, max_shard_size="100KB")
+    tiny.write_tokenizer(folder)
+    return theirs
+
+
+@pytest.mark.parametrize("name", SHAPES)
+def test_logits_and_greedy_ids(torch, transformers, tmp_path, name):
+    theirs = save_theirs(torch, transformers, tmp_path, SHAPES[name])
+    ours, tokens = tidar_jax.load(tmp_path, dtype="float32"), list(range(3, 50))
+    np.testing.assert_allclose(tiny.causal_logits(ours, tokens), theirs(torch.tensor([tokens])).logits[0], atol=1e-4)
+    ids = ours.generate(tokens, max_new_tokens=12).token_ids
+    assert theirs(torch.tensor([tokens + ids])).logits[0, len(tokens) - 1 : -1, : tiny.VOCAB].argmax(-1).tolist() == ids
+
+
+@pytest.mark.parametrize("name", ["llama3", "yarn"])
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-3), ("bfloat16", 0.03)])
+def test_scaled_rope_far_into_the_context(torch, transformers, tmp_path, name, dtype, tolerance):
+    theirs = save_theirs(torch, transformers, tmp_path, SHAPES[name])
+    positions, tokens = [0, 256, 257, 4094, 4095, 79_999, 80_000], list(range(3, 10))
+    inputs = {"position_ids": torch.tensor([positions]), "attention_mask": torch.ones(1, 7)}
+    expected = theirs(torch.tensor([tokens]), **inputs).logits[0].numpy()
+    ours = tidar_jax.load(tmp_path, dtype=dtype)
+    for platform in ("cpu", "gpu"):  # the second rounds activations to the dtype too
+        execution = dataclasses.replace(ours.transformer.execution, platform=platform)
+        model = dataclasses.replace(ours, transformer=ours.transformer.clone(execution=execution))
+        error = np.abs(tiny.causal_logits(model, tokens, positions) - expected).max()
+        assert error < tolerance * np.abs(expected).max()
+
+
+def test_logit_processing(torch, transformers):
+    generator = np.random.default_rng(0)
+    process = jax.jit(lambda logits, seen, sampling: restrict(penalize(logits, seen, sampling), sampling))
+    for _ in range(300):
+        logits, history = np.float32(3 * generator.standard_normal(200)), generator.integers(0, 200, 30)
+        penalty, temperature, top_p, min_p = generator.uniform([0.7, 0.2, 0.05, 0], [2, 2, 1, 0.1]).tolist()
+        top_k = int(generator.integers(1, 250))
+        processors = transformers.LogitsProcessorList(
+            [
+                transformers.RepetitionPenaltyLogitsProcessor(penalty),
+                transformers.TemperatureLogitsWarper(temperature),
+                transformers.TopKLogitsWarper(top_k),
+                transformers.TopPLogitsWarper(top_p),
+                transformers.MinPLogitsWarper(min_p),
+            ]
+        )
+        expected = processors(torch.tensor(history)[None], torch.tensor(logits)[None])[0].softmax(-1)
+        config = GenerationConfig(
+            repetition_penalty=penalty, temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p
+        )
+        actual = process(logits, np.isin(np.arange(200), history), Sampling.create(config))
+        np.testing.assert_allclose(jax.nn.softmax(actual), expected, atol=1e-5)
+
+
+def test_smollm2(torch, transformers):
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(DEFAULT_BASE, dtype=torch.float32)
+    tokenizer, ours = (
+        transformers.AutoTokenizer.from_pretrained(DEFAULT_BASE),
+        tidar_jax.load(DEFAULT_BASE, dtype="float32"),
+    )
+    for prompt in PROMPTS:
+        messages = [{"role": "user", "content": prompt}]
+        inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+        expected = theirs.generate(**inputs, max_new_tokens=48, do_sample=False)
+        result = ours.generate(prompt, method="ar", max_new_tokens=48)
+        assert result.prompt_token_ids + result.token_ids == expected[0].tolist()
+
+    start, continuation = len(result.prompt_token_ids), tokenizer.encode("She has 36 pears.")
+    log_chances = theirs(torch.tensor([result.prompt_token_ids + continuation])).logits[0, start - 1 :].log_softmax(-1)
+    likelihood = log_chances[range(len(continuation)), continuation].sum().item()
+    assert ours.score(prompt, "She has 36 pears.") == pytest.approx(likelihood, abs=1e-3)

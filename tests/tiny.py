@@ -1,0 +1,124 @@
+"""Tiny models for the tests. They share one shape, so that they share compiled programs."""
+
+import dataclasses
+import json
+
+import jax
+import numpy as np
+import tokenizers
+
+from tidar_jax.api import Model
+from tidar_jax.attention.masks import KeyRange, RangeMask
+from tidar_jax.config.model import DrafterConfig
+from tidar_jax.model.transformer import Rows, Transformer
+from tidar_jax.storage.hf_config import read_config
+from tidar_jax.storage.hf_weights import write_weights
+
+METHODS = ["tidar", "anchor_bss", "anchor_lw", "unanchored", "adaptive"]
+K = 4
+DRAFTER = DrafterConfig(block_size=K, lora_rank=4, head_width=16)
+BOS, EOS, OTHER_EOS = 0, 1, 2
+VOCAB, ROWS = 60, 64
+ALPHABET = "abcdefghijklmnopqrstuvwxyz0123456789 \n.,:?+-=<>[]\x1b/!*😀"
+CHAT_TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}{{ m.role[0] + ':' + m.content + eos_token }}{% endfor %}"
+    "{% if add_generation_prompt %}a:{% if think is defined and not think %}!{% endif %}{% endif %}"
+)
+LLAMA = {
+    "model_type": "llama",
+    "vocab_size": ROWS,
+    "hidden_size": ROWS,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 256,
+    "tie_word_embeddings": False,
+}
+
+
+def write_tokenizer(folder):
+    """One token a byte, with a BOS in front as Llama has."""
+    bytes_as_text = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    specials = ["<s>", "</s>", "<end>"]
+    vocab = {token: index for index, token in enumerate([*specials, *bytes_as_text.pre_tokenize_str(ALPHABET)[0][0]])}
+    assert len(vocab) == VOCAB
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocab, []))
+    tokenizer.pre_tokenizer, tokenizer.decoder = bytes_as_text, tokenizers.decoders.ByteLevel()
+    tokenizer.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", BOS)])
+    tokenizer.add_special_tokens(specials)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    settings = {"bos_token": "<s>", "eos_token": "</s>", "chat_template": CHAT_TEMPLATE}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [OTHER_EOS], "temperature": 9.0}))
+
+
+def lively_params(transformer, seed=0):
+    """Random weights, with none left at zero or one, and large enough that attention matters."""
+    generator = np.random.default_rng(seed)
+    shapes = jax.eval_shape(transformer.random_params, jax.random.key(0))
+
+    def draw(path, leaf):
+        is_norm = path[-1].key == "scale"
+        return np.float32(is_norm + 0.2 * generator.standard_normal(leaf.shape))
+
+    return jax.tree.map_with_path(draw, shapes)
+
+
+def write_model(folder, seed=0, **changes):
+    """A Hugging Face folder with random weights."""
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(LLAMA | changes))
+    write_tokenizer(folder)
+    config = read_config(folder)
+    weights = lively_params(Transformer(config), seed)["params"]
+    if not config.tied:
+        weights["output"][[EOS, OTHER_EOS]] *= 0.3  # so that most outputs are long
+    write_weights(folder, config, weights)
+    return folder
+
+
+def with_drafter(model, drafter=DRAFTER):
+    transformer = Transformer(model.transformer.config, drafter, model.transformer.execution)
+    params = {**model.params, "drafter": jax.device_put(lively_params(transformer, 1)["drafter"])}
+    return Model(transformer, params, model.tokenizer)
+
+
+def with_context(model, context):
+    config = dataclasses.replace(model.transformer.config, context=context)
+    return dataclasses.replace(model, transformer=model.transformer.clone(config=config))
+
+
+def bigram(model, table):
+    """The same model, except that its logits after token t are `table[t]`."""
+    base = jax.tree.map(np.zeros_like, model.params["params"])
+    base["embedding"] = np.eye(ROWS, dtype=np.float32) * 1000
+    base["final_norm"]["scale"] = np.full(ROWS, ROWS**-0.5, np.float32)
+    base["output"] = np.broadcast_to(np.float32(table), (ROWS, ROWS)).T
+    return dataclasses.replace(model, params={**model.params, "params": jax.device_put(base)})
+
+
+def reciting(model, tokens):
+    """A model that says each of `tokens`, which must differ, after the one before, and then starts over."""
+    table = np.zeros((ROWS, ROWS))
+    table[tokens, np.roll(tokens, -1)] = 10
+    return bigram(model, table)
+
+
+def causal_logits(model, tokens, positions=None):
+    """By the training path, with no cache."""
+    index = np.arange(len(tokens))[None]
+    rows = Rows(np.array([tokens]), index if positions is None else np.array([positions]))
+
+    def logits(params):
+        hidden, _ = model.transformer.forward(params, rows, RangeMask(KeyRange(0 * index, index + 1)))
+        return model.transformer.logits(params, hidden)[0]
+
+    return np.asarray(jax.jit(logits)(jax.device_put(model.params)))
+
+
+def masks_like(model, token):
+    """A bigram model whose masks give the logits that follow `token`."""
+    drafter = jax.tree.map(np.zeros_like, model.params["drafter"])
+    drafter["masks"][:, token] = 1000
+    return dataclasses.replace(model, params={**model.params, "drafter": jax.device_put(drafter)})
