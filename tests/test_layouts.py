@@ -9,7 +9,7 @@ import tiny
 from tidar_jax.decoding.layout import grid, unfold
 from tidar_jax.decoding.planner import plan
 from tidar_jax.decoding.state import Draft
-from tidar_jax.model.draft_head import find_copy, tokens_before
+from tidar_jax.model.draft_head import find_copies, tokens_before
 from tidar_jax.model.transformer import CLEAN
 
 
@@ -65,16 +65,16 @@ def test_the_planner_uses_only_trained_block_shapes(base, block_attention, drop_
 
 
 @pytest.mark.parametrize(
-    ("text", "start", "token", "matched"),
+    ("text", "start", "expected"),
     [
-        ([1, 2, 7, 9, 2, 8, 1, 2], 0, 7, 2),
-        ([2, 7, 2, 8, 2], 0, 8, 1),
-        ([1, 2, 7, 1, 2], 1, 7, 1),
-        ([1, 2, 7, 1, 2], 2, 0, 0),
-        ([0, 5, 6], 0, 0, 0),
+        ([1, 2, 7, 9, 2, 8, 1, 2], 0, [(7, 2, 1), (8, 1, 1)]),
+        ([2, 7, 2, 7, 2, 8, 2], 0, [(8, 1, 1), (7, 1, 2)]),
+        ([1, 2, 7, 1, 2], 1, [(7, 1, 1)]),
+        ([1, 2, 7, 1, 2], 2, []),
+        ([0, 5, 6], 0, []),
     ],
 )
-def test_copying_takes_the_longest_then_latest_match_in_range(text, start, token, matched):
+def test_copies_come_by_longest_then_latest_match_in_range(text, start, expected):
     padded = jnp.array([*text, 50, 51])  # what lies beyond the stop must not be copied
-    copy = find_copy(padded, tokens_before(padded, jnp.array([len(text)]), start), start, len(text))
-    assert (copy.token.item(), copy.matched.item()) == (token, matched)
+    copies = find_copies(padded, tokens_before(padded, jnp.array([len(text)]), start), start, len(text))
+    assert [copy for copy in zip(*(column[0].tolist() for column in copies), strict=True) if copy[1]] == expected

@@ -60,10 +60,10 @@ def model(request, base):
 def test_the_papers_figure(base):
     model = tiny.with_drafter(base, dataclasses.replace(tiny.DRAFTER, block_attention="bidirectional"))
     masks = jax.tree.map(lambda x: x[0].tolist(), masks_at(model, pack(TOKENS[:10]), [0, 4, 8]))
-    assert masks.rows.positions[:12] == list(range(12))
+    assert masks.positions[:12] == list(range(12))
     assert masks.has_target == [False] * 4 + [True] * 6 + [False] * 6
-    assert masks.mask.context.stop[:12] == masks.mask.own.start[:12] == [0] * 4 + [4] * 4 + [8] * 4
-    assert masks.mask.own.stop[:12] == [4] * 4 + [8] * 4 + [12] * 4
+    assert masks.context.stop[:12] == masks.own.start[:12] == [0] * 4 + [4] * 4 + [8] * 4
+    assert masks.own.stop[:12] == [4] * 4 + [8] * 4 + [12] * 4
 
 
 def test_a_block_sees_no_token_from_its_start_on(model):
@@ -114,7 +114,7 @@ def test_the_full_loss_is_the_papers(base):
     loss, metrics = jax.jit(objective)(stack_layers(model.params), {}, batch, key)
 
     masks = objective.masks_for(jax.tree.map(lambda x: jnp.asarray(x[0]), batch), jax.random.split(key, 1)[0])
-    clean, masked = map(jax.nn.log_softmax, logits_at(model, batch, masks.mask.context.stop[::K].tolist()))
+    clean, masked = map(jax.nn.log_softmax, logits_at(model, batch, masks.context.stop[::K].tolist()))
     # Place 6 holds the same id as the padding, and is a target all the same.
     causal = -np.mean([clean[place - 1, batch.tokens[0, place]] for place in [*range(1, 7), *range(8, 14)]])
     diffusion = -masked[np.arange(LENGTH), batch.tokens[0, masks.index]][masks.has_target].mean()
@@ -125,14 +125,14 @@ def test_the_full_loss_is_the_papers(base):
 def test_the_tiling_moves_from_step_to_step(model):
     sequence = jax.tree.map(lambda x: jnp.asarray(x[0]), pack(TOKENS))
     masks = jax.vmap(lambda key: objective_for(model).masks_for(sequence, key))(jax.random.split(jax.random.key(0), 40))
-    assert set(masks.mask.context.stop[:, 0].tolist()) == set(range(K))
+    assert set(masks.context.stop[:, 0].tolist()) == set(range(K))
 
 
 def test_sampled_blocks_start_inside_responses(model):
     batch = next(iter(batches([Document(TOKENS[:8], 5), Document(TOKENS[:6], 2)], LENGTH, 1, None)))
     sequence, objective = jax.tree.map(lambda x: jnp.asarray(x[0]), batch), objective_for(model, "adapter", rows=8)
     masks = jax.vmap(lambda key: objective.masks_for(sequence, key))(jax.random.split(jax.random.key(0), 200))
-    assert set(masks.mask.context.stop[masks.has_target].tolist()) == {5, 6, 10, 11, 12}
+    assert set(masks.context.stop[masks.has_target].tolist()) == {5, 6, 10, 11, 12}
     assert set(masks.index[masks.has_target].tolist()) == {5, 6, 7, 10, 11, 12, 13}
 
 
@@ -145,11 +145,11 @@ def test_no_targets_give_no_loss_and_no_nan(model):
 
 
 def test_chunks_give_the_whole_loss_and_gradient():
-    weights, hidden, facts = (jax.random.normal(jax.random.key(0), shape) for shape in [(5, 3), (11, 3), (11,)])
+    weights, hidden, facts = (jax.random.normal(jax.random.key(0), shape) for shape in [(5, 3), (3, 5, 3), (3, 5)])
 
     def loss(weights, hidden, facts):
         each = jax.nn.logsumexp(hidden @ weights.T, -1)
-        return facts @ each, each
+        return (facts * each).sum(), each
 
     def scaled(function):
         return jax.value_and_grad(

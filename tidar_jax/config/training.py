@@ -8,7 +8,7 @@ from tidar_jax.config.errors import require, require_choice, require_positive, r
 from tidar_jax.config.model import BlockAttention, DrafterConfig, ModelConfig, ProjectionName
 
 Recipe = Literal["adapter", "full"]
-Distance = Literal["kl", "tv", "data"]
+OptimizerName = Literal["adam", "muon"]
 
 _PAPER_DRAFTER = DrafterConfig(block_attention="bidirectional", drop_first=0.0, lora_rank=0, head_width=0)
 
@@ -92,8 +92,6 @@ class ObjectiveConfig:
     mask_rows: int | None = None
     slot_decay: float = 0.7
     teacher_temperature: float = 0.5
-    distance: Distance = "kl"
-    vary_width: bool = True
 
     def __post_init__(self) -> None:
         require_range("objective.alpha", self.alpha, 0)
@@ -106,18 +104,19 @@ class OptimizerConfig:
     """A linear warm-up, then a cosine.
 
     Args:
-        learning_rate: The peak. Left out: 1e-5 for full, 1.5e-3 for adapter.
+        name: Left out: adam for full, muon for adapter.
+        learning_rate: The peak. Left out: 1e-5 for full, 4e-3 for adapter.
         final_share: The last learning rate, as a share of the peak. Left out: 0.3 for full, 0.02 for adapter.
         warmup_share: Share of the steps spent warming up.
         clip_norm: The largest global gradient norm.
     """
 
+    name: OptimizerName | None = None
     learning_rate: float | None = None
     final_share: float | None = None
     warmup_share: float = 0.01
     weight_decay: float = 0.0
     clip_norm: float = 1.0
-    kind: str = "adam"
 
     def __post_init__(self) -> None:
         if self.learning_rate is not None:

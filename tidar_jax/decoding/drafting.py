@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Float, Int
 from tidar_jax.decoding.decoder import Decoder
 from tidar_jax.decoding.sampling import Sampling, choose_token, penalize, perturb
 from tidar_jax.decoding.state import Draft, History
-from tidar_jax.model.draft_head import Proposal, best_tokens, find_copy, tokens_before
+from tidar_jax.model.draft_head import Proposal, best_tokens, find_copies, tokens_before
 from tidar_jax.model.layers import Params
 
 _DEEPEST = 24  # past a block's end, the draft head goes on copying from the context
@@ -97,8 +97,8 @@ def _candidates(
     else:
         embedding, tokens = decoder.model.output_weights(params), best_tokens(logits)
         proposal = Proposal(block.hidden[slot][None], tokens, logits[0, tokens], present[None])
-        copy = find_copy(history.tokens, recent, 0, length + 1)
-        tokens, scores = head.score(params["drafter"]["head"], proposal, recent, copy, embedding)
+        copies = find_copies(history.tokens, recent, 0, length + 1)
+        tokens, scores = head.score(params["drafter"]["head"], proposal, recent, copies, embedding)
         named = perturb(scores[:, :-1], tokens, sampling, history.seed, length + slot)
         chances = jax.nn.softmax(jnp.hstack([named, scores[:, -1:]]))[:, :-1]
     return tokens, jnp.nan_to_num(chances).clip(0, 1)  # a broken drafter may slow decoding, but not tangle the tree

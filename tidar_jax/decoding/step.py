@@ -57,7 +57,8 @@ def advance(params: Params, state: State, passes: ArrayLike, rows: int) -> tuple
         same_work = (state.running == running).all() & (wanted_rows(state) == rows)
         return (done < passes) & running.any() & (same_work | (done == 0))
 
-    state, _ = jax.lax.while_loop(goes_on, lambda carry: (step(params, carry[0], rows), carry[1] + 1), (state, 0))
+    start = state, jnp.int32(0)
+    state, _ = jax.lax.while_loop(goes_on, lambda carry: (step(params, carry[0], rows), carry[1] + 1), start)
     return state, wanted_rows(state)
 
 

@@ -1,8 +1,8 @@
 """The draft head: a small network that tells each mask what was drafted before it.
 
 A block is computed before the anchor is known, and its masks do not know each other's choices. The head
-rescores a mask's best candidates given the tokens now in front of it, and adds one candidate of its own:
-the token that followed the same words earlier in the context.
+rescores a mask's best candidates given the tokens now in front of it, and adds a few of its own:
+the tokens that followed the same words earlier in the context.
 """
 
 from typing import Any, NamedTuple
@@ -16,6 +16,7 @@ from tidar_jax.model.execution import Execution
 from tidar_jax.model.layers import Params, declare, normalize
 
 CANDIDATES = 64
+COPIES = 4
 LONGEST_MATCH = 12
 NO_TOKEN = -1
 RULED_OUT = -1e9
@@ -30,11 +31,15 @@ class Proposal(NamedTuple):
     present: Bool[Array, " *rows"]
 
 
-class Copy(NamedTuple):
-    """The token that followed the longest earlier occurrence of the latest tokens, and that length."""
+class Copies(NamedTuple):
+    """Different tokens that followed the latest tokens earlier on, by longest match and then latest place.
 
-    token: Int[Array, " *rows"]
-    matched: Int[Array, " *rows"]
+    `matched` is that match's length, or 0 where there are no more. `times` counts matches of any length.
+    """
+
+    tokens: Int[Array, "*rows copies"]
+    matched: Int[Array, "*rows copies"]
+    times: Int[Array, "*rows copies"]
 
 
 def tokens_before(text: Int[Array, " tokens"], ends: Int[Array, " *rows"], start: Array | int = 0) -> Array:
@@ -43,18 +48,24 @@ def tokens_before(text: Int[Array, " tokens"], ends: Int[Array, " *rows"], start
     return jnp.where(places >= jnp.asarray(start)[..., None], text[places], NO_TOKEN)
 
 
-def find_copy(
+def find_copies(
     text: Int[Array, " tokens"], recent: Int[Array, "rows longest_match"], start: ArrayLike, stop: ArrayLike
-) -> Copy:
-    """Look for each row's `recent` tokens, and a token after them, in `text[start:stop]`. The latest wins ties."""
+) -> Copies:
+    """Look for each row's `recent` tokens, and a token after them, in `text[start:stop]`."""
     places, padded = jnp.arange(len(text)), jnp.pad(text, (LONGEST_MATCH, 0))
     matching, matched = places < jnp.asarray(stop)[..., None], jnp.zeros((len(recent), len(text)), jnp.int32)
     for back in range(LONGEST_MATCH):
         matching &= padded[LONGEST_MATCH - 1 - back :][: len(text)] == recent[:, back, None]
         matched += matching
     matched = jnp.minimum(matched, places - jnp.asarray(start)[..., None]).clip(0)
-    longest, place = jnp.divmod((matched * len(text) + places).max(-1), len(text))
-    return Copy(jnp.where(longest > 0, text[place], 0), longest)
+    ranks, found = jnp.where(matched > 0, matched * len(text) + places, 0), []
+    for _ in range(COPIES):
+        longest, place = jnp.divmod(ranks.max(-1), len(text))
+        token = jnp.where(longest > 0, text[place], 0)
+        taken = (text == token[:, None]) & (ranks > 0)
+        found.append((token, longest, taken.sum(-1)))
+        ranks = jnp.where(taken, 0, ranks)
+    return Copies(*(jnp.stack(column, -1) for column in zip(*found, strict=True)))
 
 
 class DraftHead(nn.Module):
@@ -66,58 +77,60 @@ class DraftHead(nn.Module):
         self,
         proposal: Proposal,
         recent: Int[Array, "rows longest_match"],
-        copy: Copy,
+        copies: Copies,
         embedding: Float[Array, "vocab model_width"],
-    ) -> tuple[Int[Array, "rows candidates+1"], Float[Array, "rows candidates+2"]]:
-        """Candidate tokens, the copied one last, and their logits, followed by one for "none of these".
+    ) -> tuple[Int[Array, "rows choices"], Float[Array, "rows choices+1"]]:
+        """The mask's candidates and then the copies, and their logits, followed by one for "none of these".
 
         `proposal` has one entry for each row, or a single entry that all rows share.
         """
         rows, model_width = len(recent), embedding.shape[1]
-        present = proposal.present[:, None]
+        present, is_copied = proposal.present[:, None], copies.matched > 0
 
         def dense(name: str, x: Array, outputs: int, gain: float = 1.0) -> Array:
             init = nn.initializers.normal(gain * x.shape[-1] ** -0.5)
             return self.execution.matmul(x, declare(self, "params", name, init, outputs, x.shape[-1]))
 
-        logits = proposal.logits - proposal.logits.max(-1, keepdims=True)
-        floor = jnp.where(present, logits.min(-1, keepdims=True), 0)
-        is_copy = present & (proposal.tokens == copy.token[:, None]) & (copy.matched[:, None] > 0)
-        copy_logit = jnp.where(is_copy, logits, floor).max(-1, keepdims=True)
+        # A copy that the mask also proposed takes over its logit. Any other starts at the lowest.
+        logits = jnp.where(present, proposal.logits - proposal.logits.max(-1, keepdims=True), 0)
+        floor = logits.min(-1, keepdims=True)
+        same = (proposal.tokens[:, None] == copies.tokens[..., None]) & (present & is_copied)[..., None]
+        copy_logits = jnp.where(same, logits[:, None], floor[..., None]).max(-1)
+        measures = jnp.stack([copy_logits / 4, jnp.log1p(copies.times), jnp.log1p(copies.matched)], -1)
+        evidence = jnp.concatenate([jax.nn.one_hot(copies.matched, LONGEST_MATCH + 1), measures], -1)
 
-        named = embedding[jnp.stack([recent[:, 0], recent[:, 1], copy.token], axis=1)].astype(jnp.float32)
-        facts = [jax.nn.one_hot(copy.matched, LONGEST_MATCH + 1), present, copy_logit / 4, floor / 4]
-        x = dense("tokens", normalize(named).reshape(rows, -1), self.width, 0.5)
+        named = normalize(embedding[jnp.hstack([recent[:, :2], copies.tokens])])
+        facts = evidence.reshape(rows, -1), jnp.broadcast_to(jnp.hstack([present, floor / 4]), (rows, 2))
+        x = dense("tokens", named[:, :3].reshape(rows, -1), self.width, 0.5)
         x += dense("hidden", jnp.where(present, normalize(proposal.hidden), 0), self.width, 0.5)
-        x += dense("facts", jnp.hstack([jnp.broadcast_to(f, (rows, f.shape[1])) for f in facts]), self.width, 2)
+        x += dense("facts", jnp.hstack(facts), self.width, 2)
         gate, up = jnp.split(dense("gate_up", normalize(x), 2 * self.width), 2, axis=-1)
         x = normalize(x + dense("down", nn.silu(gate) * up, self.width))
 
+        # All outputs start at zero, so an untrained head leaves the mask's ranking as it is.
         direction = dense("direction", x, model_width, 0) * model_width**-0.5
-        sharpness, copy_bonus, none_logit = jnp.split(dense("scalars", x, 3, 0), 3, axis=-1)
-        sharpness = 1 + sharpness / 4
-        candidates = normalize(embedding[proposal.tokens])
+        sharpening, none_logit, trust = jnp.split(dense("scalars", x, 2 + evidence.shape[-1], 0), [1, 2], axis=-1)
+        sharpness, candidates = 1 + sharpening / 4, normalize(embedding[proposal.tokens])
         affinity = jnp.einsum("pcw,prw->prc", candidates, direction.reshape(len(candidates), -1, model_width))
-        own = sharpness * logits + affinity.reshape(rows, -1)
-        copied = sharpness * copy_logit + (normalize(named[:, 2]) * direction).sum(-1, keepdims=True)
+        proposed = sharpness * logits + affinity.reshape(rows, -1)
+        copied = sharpness * copy_logits + (named[:, 2:] * direction[:, None]).sum(-1)
         scores = [
-            jnp.where(present & ~is_copy, own, RULED_OUT),
-            jnp.where(copy.matched[:, None] > 0, copied + 2 * copy_bonus, RULED_OUT),
+            jnp.where(present & ~same.any(1), proposed, RULED_OUT),
+            jnp.where(is_copied, copied + (evidence * trust[:, None]).sum(-1), RULED_OUT),
             floor + 2 * none_logit,
         ]
-        tokens = jnp.broadcast_to(proposal.tokens, own.shape)
-        return jnp.hstack([tokens, copy.token[:, None]]), jnp.hstack(scores)
+        return jnp.hstack([jnp.broadcast_to(proposal.tokens, proposed.shape), copies.tokens]), jnp.hstack(scores)
 
     @nn.nowrap
-    def score(self, weights: Params, proposal: Proposal, recent: Array, copy: Copy, embedding: Array) -> Any:
-        return self.apply({"params": weights}, proposal, recent, copy, embedding)
+    def score(self, weights: Params, proposal: Proposal, recent: Array, copies: Copies, embedding: Array) -> Any:
+        return self.apply({"params": weights}, proposal, recent, copies, embedding)
 
     @nn.nowrap
     def random_params(self, key: Array, model_width: int) -> Params:
         embedding, zero = jnp.zeros((1, model_width)), jnp.zeros((1, 1), jnp.int32)
         proposal = Proposal(embedding, zero, jnp.zeros((1, 1)), jnp.ones(1, bool))
         recent = jnp.zeros((1, LONGEST_MATCH), jnp.int32)
-        return self.init(key, proposal, recent, Copy(zero[0], zero[0]), embedding)["params"]
+        return self.init(key, proposal, recent, find_copies(zero[0], recent, 0, 1), embedding)["params"]
 
 
 def best_tokens(logits: Float[Array, "rows vocab"]) -> Int[Array, "rows candidates"]:

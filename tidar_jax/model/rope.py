@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
@@ -11,18 +12,20 @@ from tidar_jax.config.model import RopeConfig
 
 
 class Rotation(NamedTuple):
-    cos: Float[Array, "batch rows half_head_dim"]
-    sin: Float[Array, "batch rows half_head_dim"]
+    """Coordinate i of a head turns with coordinate i + head_dim / 2. `sin` holds -sin for one and sin for the other."""
+
+    cos: Float[Array, "batch 1 rows 1 half_head_dim"]
+    sin: Float[Array, "batch 1 rows 2 half_head_dim"]
 
     def __call__(self, x: Float[Array, "batch heads rows head_dim"]) -> Float[Array, "batch heads rows head_dim"]:
-        first, second = jnp.split(x, 2, axis=-1)
-        cos, sin = self.cos[:, None], self.sin[:, None]
-        return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
+        halves = x.reshape(*x.shape[:-1], 2, -1)
+        return (halves * self.cos + halves[..., ::-1, :] * self.sin).reshape(x.shape)
 
 
 def rotation_at(positions: Int[Array, "batch rows"], rope: RopeConfig, head_dim: int) -> Rotation:
-    angles = positions[..., None].astype(jnp.float32) * frequencies(rope, head_dim)
-    return Rotation(jnp.cos(angles) * rope.amplitude, jnp.sin(angles) * rope.amplitude)
+    angles = positions[:, None, :, None, None].astype(jnp.float32) * frequencies(rope, head_dim)
+    rotation = Rotation(jnp.cos(angles) * rope.amplitude, jnp.sin(angles) * rope.amplitude * np.float32([[-1], [1]]))
+    return jax.lax.optimization_barrier(rotation)  # or the sines are computed again in every layer
 
 
 def frequencies(rope: RopeConfig, head_dim: int) -> Float[np.ndarray, " half_head_dim"]:

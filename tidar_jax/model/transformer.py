@@ -52,14 +52,16 @@ class Transformer(nn.Module):
             x = jnp.where(is_mask[..., None], masks[rows.slots], x)
 
         shared = mask, rotation_at(rows.positions, config.rope, config.head_dim), is_mask
+        own: LayerKeysValues
         if self.execution.scan:
             x, own = self._scanned_layers()(x, context, *shared)
         else:
-            own = ()
+            by_layer = []
             for index in range(config.layers):
                 layer = Layer(config, self.drafter, self.execution, name=f"layer_{index}")
                 x, layer_own = layer(x, context[index] if context else None, *shared)
-                own += (layer_own,)
+                by_layer.append(layer_own)
+            own = tuple(by_layer)
         return RMSNorm(config.norm_eps, name="final_norm")(x), own
 
     @nn.nowrap
@@ -122,5 +124,5 @@ def unstack_layers(params: Params) -> Params:
         unstacked[collection] = {name: tree for name, tree in weights.items() if name != "layers"}
         stacks, structure = jax.tree.flatten(weights.get("layers"))
         for index, arrays in enumerate(zip(*stacks, strict=True)):
-            unstacked[collection][f"layer_{index}"] = structure.unflatten(arrays)
+            unstacked[collection][f"layer_{index}"] = jax.tree.unflatten(structure, arrays)
     return unstacked

@@ -70,7 +70,7 @@ def read_weights(folder: Path, config: ModelConfig, dtype: str) -> tuple[Params,
 
 
 def write_weights(folder: Path, config: ModelConfig, weights: Params) -> None:
-    flat, tensors = flatten_dict(weights, sep="/"), {}
+    flat, tensors = flatten_dict(weights, sep="/"), dict[str, np.ndarray]()
     for name, shapes in tensor_map(config).items():
         ends = np.cumsum([shape[0] for shape in shapes.values()])
         tensors.update(zip(shapes, np.split(np.asarray(flat[name]), ends[:-1]), strict=True))

@@ -23,10 +23,20 @@ class Blocks(NamedTuple):
 class MaskRows(NamedTuple):
     """`index` is the place in the sequence whose token a mask stands for."""
 
-    rows: Rows
-    mask: RangeMask
+    positions: Int[Array, "*batch rows"]
+    slots: Int[Array, "*batch rows"]
+    own: KeyRange
+    context: KeyRange
     index: Int[Array, "*batch rows"]  # type: ignore[assignment]
     has_target: Bool[Array, "*batch rows"]
+
+    @property
+    def rows(self) -> Rows:
+        return Rows(jnp.zeros_like(self.slots), self.positions, self.slots)
+
+    @property
+    def mask(self) -> RangeMask:
+        return RangeMask(self.own, self.context)
 
 
 def tiled_blocks(key: Array, length: int, drafter: DrafterConfig) -> Blocks:
@@ -67,12 +77,8 @@ def mask_rows(sequence: Batch, blocks: Blocks, count: int, drafter: DrafterConfi
     slots = first + row - own_start
     before, index = sequence.positions[start], start + slots
     has_target = used & (before > 0) & (index < _document_ends(sequence)[start]) & sequence.is_target[index]
-    return MaskRows(
-        Rows(jnp.zeros(count, jnp.int32), before + slots, slots),
-        RangeMask(own=KeyRange(own_start, own_stop), context=KeyRange(start - before, start)),
-        index.clip(max=length - 1),
-        has_target,
-    )
+    own, context = KeyRange(own_start, own_stop), KeyRange(start - before, start)
+    return MaskRows(before + slots, slots, own, context, index.clip(max=length - 1), has_target)
 
 
 def _first_slots(key: Array, count: int, drafter: DrafterConfig) -> Int[Array, " blocks"]:

@@ -7,22 +7,24 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-# (weights, hidden, facts) -> (the chunk's summed loss, anything else with one entry a row)
+# (weights, hidden, facts) -> (the chunk's summed loss, any numbers with one entry a row)
 ChunkLoss = Callable[[Any, Array, Any], tuple[Float[Array, ""], Any]]
 
 
 def sum_in_chunks(
-    chunk_loss: ChunkLoss, weights: Any, hidden: Float[Array, "rows width"], facts: Any, size: int
+    chunk_loss: ChunkLoss, weights: Any, hidden: Float[Array, "batch rows width"], facts: Any, size: int
 ) -> tuple[Float[Array, ""], Any]:
     """Differentiable in `weights` and `hidden`. `facts` has one entry a row; all zeros must mean no loss.
 
     Each chunk's gradient is taken while its logits are at hand, so the backward pass recomputes nothing.
     """
-    rows = len(hidden)
-    size = min(size, rows)
+    batch, rows = hidden.shape[:2]
+    count = batch * rows
+    size = min(size, count)
 
     def chunked(x: Array) -> Array:
-        return jnp.pad(x, [(0, -rows % size)] + [(0, 0)] * (x.ndim - 1)).reshape(-1, size, *x.shape[1:])
+        flat = x.reshape(count, *x.shape[2:])
+        return jnp.pad(flat, [(0, -count % size)] + [(0, 0)] * (flat.ndim - 1)).reshape(-1, size, *x.shape[2:])
 
     @jax.custom_vjp
     def total(weights: Any, hidden: Array, facts: Any) -> tuple[Array, Any]:
@@ -40,4 +42,4 @@ def sum_in_chunks(
 
     total.defvjp(forward, lambda gradients, seed: (*jax.tree.map(lambda g: g * seed[0], gradients), None))
     loss, extras = total(weights, chunked(hidden), jax.tree.map(chunked, jax.lax.stop_gradient(facts)))
-    return loss, jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:rows], extras)
+    return loss, jax.tree.map(lambda x: x.ravel()[:count].reshape(batch, rows), extras)
