@@ -1,5 +1,6 @@
 """Softmax attention over a part of the keys, and the merge that joins such parts."""
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -27,22 +28,28 @@ def attend_part(
     queries: Float[Array, "batch kv_heads group rows head_dim"],
     source: KeysValues,
     visible: Bool[Array, "batch #rows keys"],
+    keys_first: bool = False,
 ) -> Part:
-    """Scores are float32 whatever the inputs are, since float16 overflows."""
+    """Scores are float32 whatever the inputs are, since float16 overflows.
+
+    `keys_first` makes the keys the left operand, which spares a CPU from repacking them for a few queries.
+    """
     batch, kv_heads, group, rows, head_dim = queries.shape
     precision = jax.lax.Precision.HIGHEST if queries.dtype == jnp.float32 else None
-
-    def product(subscripts: str, left: Array, right: Array) -> Array:
-        # The heads of a group fold into rows, so each key is read once.
-        folded = left.astype(right.dtype).reshape(batch, kv_heads, group * rows, -1)
-        result = jnp.einsum(subscripts, folded, right, precision=precision, preferred_element_type="float32")
-        return result.reshape(batch, kv_heads, group, rows, -1)
-
-    scores = product("bhqd,bhkd->bhqk", queries, source.keys) * head_dim**-0.5
+    product = functools.partial(jnp.matmul, precision=precision, preferred_element_type=jnp.float32)
+    # The heads of a group fold into rows, so each key is read once.
+    folded = queries.reshape(batch, kv_heads, group * rows, head_dim)
+    if keys_first:
+        turned = jax.lax.optimization_barrier(folded.mT)
+        scores = jax.lax.optimization_barrier(product(source.keys, turned)).mT
+    else:
+        scores = product(folded, source.keys.mT)
+    scores = scores.reshape(batch, kv_heads, group, rows, -1) * head_dim**-0.5
     scores = jnp.where(visible[:, None, None], scores, HIDDEN_SCORE)
     peak = jax.lax.stop_gradient(scores.max(-1, keepdims=True))
     weights = jnp.exp(scores - peak)
-    return Part(product("bhqk,bhkd->bhqd", weights, source.values), weights.sum(-1, keepdims=True), peak)
+    weighted = product(weights.astype(source.values.dtype).reshape(*folded.shape[:-1], -1), source.values)
+    return Part(weighted.reshape(queries.shape), weights.sum(-1, keepdims=True), peak)
 
 
 def merge(first: Part, second: Part) -> Part:

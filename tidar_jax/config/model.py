@@ -66,7 +66,7 @@ class DrafterConfig:
     block_attention: BlockAttention = "causal"
     drop_first: float = 0.9
     lora_rank: int = 16
-    lora_scale: float = 2.0
+    lora_scale: float = 3.0
     lora_targets: tuple[ProjectionName, ...] = ("qkv", "out", "gate_up", "down")
     head_width: int = 256
 

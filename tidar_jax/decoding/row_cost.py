@@ -21,7 +21,7 @@ from tidar_jax.model.transformer import Transformer
 
 _BUDGETS = (2, 4, 8, 16, 32, 64)
 _TOKENS_PER_DOUBLING = 0.45  # what twice the rows add to a pass, for a modest drafter
-_DRAFTING_OVERHEAD = 1.1  # LoRA and the draft head
+_DRAFTING_OVERHEAD = 1.15  # LoRA and the draft head
 
 
 def best_budget(model: Transformer, costs: Sequence[float], batch: int, context: int) -> tuple[int, float]:

@@ -5,7 +5,7 @@ from typing import Literal
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from tidar_jax.attention import xla
 from tidar_jax.attention.masks import KeysValues, Mask, RangeMask
@@ -46,6 +46,14 @@ class Execution:
             )
         return result.reshape(*x.shape[:-1], -1)
 
+    def look_up(self, table: Float[Array, "vocab width"], tokens: Int[Array, " *rows"]) -> Float[Array, "*rows width"]:
+        """Rows of an embedding, as float32."""
+        if self.platform == "cpu" and table.dtype != jnp.float32:
+            # Moved as bits, or XLA widens the whole table first.
+            table, tokens = jax.lax.optimization_barrier((table, tokens))
+            return table.view(jnp.uint16)[tokens].view(table.dtype).astype(jnp.float32)
+        return table[tokens].astype(jnp.float32)
+
     def attend(
         self,
         queries: Float[Array, "batch kv_heads group rows head_dim"],
@@ -73,15 +81,13 @@ def _stream_weights(
     product. So the weights go on the left, and a barrier keeps the compiler from swapping them back.
     """
     count = len(rows)
-    if count == 1:
-        if weight.dtype == rows.dtype:
-            return (weight @ rows[0])[None]
-        return (weight.astype(rows.dtype) * rows[0]).sum(-1)[None]
     # The library's kernels work on 4 or 8 rows at a time, and a remainder is slower than padding.
-    padded = jnp.pad(rows, ((0, -count % (4 if count <= 4 else 8)), (0, 0)))
+    padded = rows if count == 1 else jnp.pad(rows, ((0, -count % (4 if count <= 4 else 8)), (0, 0)))
     if weight.dtype == rows.dtype:
         product = weight @ jax.lax.optimization_barrier(padded.T)
     else:
-        # Written as a dot, this would first copy all the weights to float32.
-        product = (weight.astype(rows.dtype)[:, None] * jax.lax.optimization_barrier(padded)).sum(-1)
+        # As a dot, or if moved out of the decode loop, this would first copy all the weights to float32.
+        weight, padded = jax.lax.optimization_barrier((weight, padded))
+        wide = weight.astype(rows.dtype)
+        product = (wide * padded).sum(-1)[:, None] if count == 1 else (wide[:, None] * padded).sum(-1)
     return jax.lax.optimization_barrier(product).T[:count]

@@ -3,7 +3,6 @@
 import math
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
@@ -23,9 +22,11 @@ class Rotation(NamedTuple):
 
 
 def rotation_at(positions: Int[Array, "batch rows"], rope: RopeConfig, head_dim: int) -> Rotation:
-    angles = positions[:, None, :, None, None].astype(jnp.float32) * frequencies(rope, head_dim)
-    rotation = Rotation(jnp.cos(angles) * rope.amplitude, jnp.sin(angles) * rope.amplitude * np.float32([[-1], [1]]))
-    return jax.lax.optimization_barrier(rotation)  # or the sines are computed again in every layer
+    angles = positions[:, None, :, None].astype(jnp.float32) * frequencies(rope, head_dim)
+    # Signs and amplitude come from a matmul, whose result XLA keeps. It would redo plain sines in every layer.
+    spread = np.kron(np.float32([[1, 0, 0], [0, -1, 1]]) * rope.amplitude, np.eye(head_dim // 2, dtype=np.float32))
+    table = jnp.matmul(jnp.concatenate([jnp.cos(angles), jnp.sin(angles)], -1), spread, precision="highest")
+    return Rotation(*jnp.split(table.reshape(*angles.shape[:-1], 3, -1), [1], axis=-2))
 
 
 def frequencies(rope: RopeConfig, head_dim: int) -> Float[np.ndarray, " half_head_dim"]:

@@ -40,8 +40,8 @@ class Transformer(nn.Module):
         self, rows: Rows, mask: Mask, context: Any = None
     ) -> tuple[Float[Array, "batch rows width"], LayerKeysValues]:
         config = self.config
-        x = declare(self, "params", "embedding", INIT, config.vocab_size, config.width)[rows.tokens]
-        x = x.astype(jnp.float32)
+        embedding = declare(self, "params", "embedding", INIT, config.vocab_size, config.width)
+        x = self.execution.look_up(embedding, rows.tokens)
         if not config.tied:
             declare(self, "params", "output", INIT, config.vocab_size, config.width)
         is_mask = None

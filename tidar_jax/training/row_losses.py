@@ -82,7 +82,7 @@ def _judge_head(
     head = model.draft_head()
     assert head
     # Computed again and not gathered, since a gather's gradient would be as large as the logits.
-    logits = jnp.einsum("rcw,rw->rc", output[candidates].astype(jnp.float32), hidden)
+    logits = jnp.einsum("rcw,rw->rc", model.execution.look_up(output, candidates), hidden)
 
     def judge(proposal: Proposal) -> tuple[Array, Array]:
         tokens, scores = head.score(weights, proposal, inputs.recent, inputs.copies, output)
