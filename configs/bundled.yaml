@@ -8,7 +8,6 @@ data:
   sequence_length: 256
   sampled_share: 0.1
   responses: runs/responses.jsonl
-objective: {mask_rows: 128}
 optimizer: {learning_rate: 1.5e-3, weight_decay: 0.1}
 evaluation: {held_out: 12, every: 500, prompts: 9, new_tokens: 128}
 steps: 2000

@@ -2,12 +2,11 @@
 
 import tiny
 
-from tidar_jax.config.model import ModelConfig
 from tidar_jax.decoding import row_cost
 from tidar_jax.decoding.row_cost import _measure, best_budget
 from tidar_jax.model.transformer import Transformer
 
-SMOLLM2 = Transformer(ModelConfig(49152, 576, 1536, layers=30, heads=9, kv_heads=3, head_dim=64))
+SMOLLM2 = Transformer(tiny.SMOLLM2_SHAPE)
 CPU, GPU = [15, 22, 23, 27, 37, 60], [5] * 8 + [6, 11, 21]
 
 

@@ -19,7 +19,7 @@ FIELDS = "text token_ids prompt_token_ids finish_reason forwards tokens_per_pass
 @pytest.fixture
 def decode(folder, capsys):
     def run(*arguments):
-        status = main(["decode", "--model", str(folder), *map(str, arguments)])
+        status = main(["decode", "--model", str(folder), "--dtype", "float32", *map(str, arguments)])
         return status, *capsys.readouterr()
 
     return run
@@ -28,7 +28,7 @@ def decode(folder, capsys):
 def test_json_lines_come_in_input_order(decode, base, tmp_path):
     rows = [{"prompt": "one"}, {"messages": [{"role": "user", "content": "two"}]}, {"prompt": "one", "seed": 4}]
     (tmp_path / "rows").write_text(json.dumps(rows))
-    flags = "--json --dtype float32 --temperature 2 --stop e --stop [a] --max_new_tokens 50"
+    flags = "--json --temperature 2 --stop e --stop [a] --max_new_tokens 50"
     status, out, err = decode("--prompts", tmp_path / "rows", *flags.split())
     lines = [json.loads(line) for line in out.splitlines()]
     expected = base.generate(
@@ -70,7 +70,7 @@ def test_chat_remembers(decode, base, monkeypatch):
         ("--prompt a --tempurature 1", "tempurature"),
         ("--prompt a --prompts b", "not both"),
         ("--prompts absent.jsonl", "cannot read absent.jsonl"),
-        ("--prompt a --attention mosaic --dtype float32", "attention mosaic needs"),
+        ("--prompt a --attention mosaic", "attention mosaic needs"),
         ("--prompt a --step 3", "training run"),
         ("--prompt " + "a" * 300, "this model takes 1 to 255"),
     ],

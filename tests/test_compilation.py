@@ -1,15 +1,18 @@
 """What the compiler is asked for, and what it makes."""
 
+import platform
 import re
 
 import jax
 import pytest
 
+import tidar_jax
 from tidar_jax.config.decoding import GenerationConfig
 from tidar_jax.decoding import loop, prefill
 from tidar_jax.decoding.sampling import Sampling
 from tidar_jax.decoding.state import idle_state
 from tidar_jax.decoding.step import advance
+from tidar_jax.model.execution import Execution
 
 
 @pytest.fixture
@@ -60,3 +63,23 @@ def test_the_cache_is_updated_in_place(model, program):
         lowered = advance.lower(model.params, state, 1, decoder.budgets[-1])
     operations = re.findall(r"= f32\[1,2,512,16\]\S* ([\w-]+)\(", lowered.compile().as_text())
     assert operations and "copy" not in operations
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="measured on x86 only")
+@pytest.mark.parametrize("rows", [1, 3, 20, 272])
+def test_a_cpu_reads_bfloat16_weights_without_widening_them(rows):
+    execution = Execution("cpu", "bfloat16")
+
+    def repeat(weights, tokens):
+        def once(_, tokens):
+            return execution.matmul(execution.look_up(weights, tokens), weights).argmax(-1)
+
+        return jax.lax.fori_loop(0, tokens[0], once, tokens)
+
+    shapes = jax.ShapeDtypeStruct((8192, 4096), "bfloat16"), jax.ShapeDtypeStruct((rows,), "int32")
+    assert jax.jit(repeat).lower(*shapes).compile().memory_analysis().temp_size_in_bytes < 8192 * 4096
+
+
+def test_a_cpu_widens_float16_weights_once(folder, base):
+    held, exact = (model.params["params"]["embedding"] for model in (tidar_jax.load(folder, dtype="float16"), base))
+    assert held.dtype == "float32" and (held == exact.astype("float16")).all() and (held != exact).any()

@@ -6,7 +6,7 @@ from tiny import EOS, METHODS, OTHER_EOS, K
 
 import tidar_jax
 from tidar_jax import InputError
-from tidar_jax.config.decoding import DEFAULT_BASE, GenerationConfig
+from tidar_jax.config.decoding import GenerationConfig
 from tidar_jax.decoding import loop
 from tidar_jax.storage.hub import local_folder
 from tidar_jax.text.tokenizer import TOKENIZER_FILES, Tokenizer
@@ -118,7 +118,7 @@ def test_a_character_is_streamed_whole(model, drafting, right):
 @pytest.mark.slow
 @pytest.mark.parametrize("passes", [[3], [1, 2], [2, 1], [1, 1, 1]])
 def test_smollm2s_three_tokens_stream_as_one_emoji(passes):
-    tokenizer, tokens = Tokenizer(local_folder(DEFAULT_BASE, TOKENIZER_FILES)), [10813, 121, 250]
+    tokenizer, tokens = Tokenizer(local_folder(tiny.SMOLLM2, TOKENIZER_FILES)), [10813, 121, 250]
     transcript, pieces = Transcript(tokenizer, ()), []
     for index, count in enumerate(passes):
         transcript.extend(tokens[sum(passes[:index]) :][:count])

@@ -8,7 +8,7 @@ import pytest
 import tiny
 
 import tidar_jax
-from tidar_jax.config.decoding import DEFAULT_BASE, GenerationConfig
+from tidar_jax.config.decoding import GenerationConfig
 from tidar_jax.decoding.sampling import Sampling, penalize, restrict
 
 pytestmark = pytest.mark.parity
@@ -108,10 +108,10 @@ def test_logit_processing(torch, transformers):
 
 
 def test_smollm2(torch, transformers):
-    theirs = transformers.AutoModelForCausalLM.from_pretrained(DEFAULT_BASE, dtype=torch.float32)
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(tiny.SMOLLM2, dtype=torch.float32)
     tokenizer, ours = (
-        transformers.AutoTokenizer.from_pretrained(DEFAULT_BASE),
-        tidar_jax.load(DEFAULT_BASE, dtype="float32"),
+        transformers.AutoTokenizer.from_pretrained(tiny.SMOLLM2),
+        tidar_jax.load(tiny.SMOLLM2, dtype="float32"),
     )
     for prompt in PROMPTS:
         messages = [{"role": "user", "content": prompt}]

@@ -9,11 +9,13 @@ import tokenizers
 
 from tidar_jax.api import Model
 from tidar_jax.attention.masks import KeyRange, RangeMask
-from tidar_jax.config.model import DrafterConfig
+from tidar_jax.config.model import DrafterConfig, ModelConfig
 from tidar_jax.model.transformer import Rows, Transformer
 from tidar_jax.storage.hf_config import read_config
 from tidar_jax.storage.hf_weights import write_weights
 
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOLLM2_SHAPE = ModelConfig(49152, 576, 1536, layers=30, heads=9, kv_heads=3, head_dim=64)
 METHODS = ["tidar", "anchor_bss", "anchor_lw", "unanchored", "adaptive"]
 K = 4
 DRAFTER = DrafterConfig(block_size=K, lora_rank=4, head_width=16)

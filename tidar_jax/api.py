@@ -34,7 +34,8 @@ def load(
     """Open a model for decoding.
 
     Args:
-        model: A training run's folder, a drafter file, or a Hugging Face folder or id.
+        model: A training run's folder, a drafter file, or a Hugging Face folder or id. Left out,
+            SmolLM2-135M-Instruct with the bundled drafter.
         dtype: Of the weights. Left out, the fastest on this device.
         attention: The attention kernel.
         step: Which of a run's checkpoints. Left out, the newest.
@@ -57,7 +58,7 @@ class Model:
     @classmethod
     def of(cls, bundle: Bundle, execution: Execution) -> Self:
         transformer = Transformer(bundle.config, bundle.drafter, execution)
-        return cls(transformer, bundle.params, bundle.tokenizer, bundle.template_args)
+        return cls(transformer, execution.hold(bundle.params), bundle.tokenizer, bundle.template_args)
 
     def generate(self, prompts: Prompt | Sequence[Prompt], **options: Any) -> Any:
         """A Result for one prompt (text, messages or token ids), or a list of them for a list of prompts."""

@@ -51,7 +51,7 @@ def main(arguments: Sequence[str], prog: str | None) -> None:
 def _parser(prog: str | None) -> Parser:
     parser = Parser(prog=prog, description="Generate text. With neither --prompt nor --prompts, chat.")
     add = parser.add_argument
-    add("--model", help="A training run's folder, a drafter file, or a Hugging Face folder or id.")
+    add("--model", help="A run's folder, a drafter file, or a Hugging Face folder or id. Left out, the bundled one.")
     add("--step", type=int, help="Which of a run's checkpoints. Left out, the newest.")
     add("--base", help="Where an adapter's base model is, if it has moved.")
     add("--dtype", choices=get_args(DType), help="Of the weights. Left out, the fastest on this device.")

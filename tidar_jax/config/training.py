@@ -1,6 +1,6 @@
 """The settings of `train.py`. A field that may be left out takes its value from the recipe."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
 
 from tidar_jax.config.decoding import DType
@@ -11,6 +11,11 @@ Recipe = Literal["adapter", "full"]
 OptimizerName = Literal["adam", "muon"]
 
 _PAPER_DRAFTER = DrafterConfig(block_attention="bidirectional", drop_first=0.0, lora_rank=0, head_width=0)
+
+
+def _filled(choices: Any, defaults: Any) -> Any:
+    """`defaults`, with each field that `choices` does not leave out."""
+    return replace(defaults, **{name: value for name, value in asdict(choices).items() if value is not None})
 
 
 @dataclass(frozen=True)
@@ -36,8 +41,7 @@ class DrafterChoices:
     head_width: int | None = None
 
     def over(self, defaults: DrafterConfig) -> DrafterConfig:
-        chosen = {name: value for name, value in asdict(self).items() if value is not None}
-        return DrafterConfig(**asdict(defaults) | chosen)
+        return _filled(self, defaults)
 
 
 @dataclass(frozen=True)
@@ -83,7 +87,7 @@ class ObjectiveConfig:
 
     Args:
         alpha: For full, the causal term's weight: loss = (alpha * causal + diffusion) / (1 + alpha).
-        mask_rows: For adapter, the mask rows sampled for each sequence. Left out: as many as it has tokens.
+        mask_rows: For adapter, the mask rows sampled for each sequence. Left out: half as many as it has tokens.
         slot_decay: For adapter, how much each mask of a block counts, relative to the one before it.
         teacher_temperature: For adapter, below 1 sharpens the base model's distribution, which suits greedy use.
     """
@@ -105,7 +109,7 @@ class OptimizerConfig:
 
     Args:
         name: Left out: adam for full, muon for adapter.
-        learning_rate: The peak. Left out: 1e-5 for full, 4e-3 for adapter.
+        learning_rate: The peak. Left out: 1e-5 for full, 2e-3 for adapter.
         final_share: The last learning rate, as a share of the peak. Left out: 0.3 for full, 0.02 for adapter.
         warmup_share: Share of the steps spent warming up.
         clip_norm: The largest global gradient norm.
@@ -119,12 +123,20 @@ class OptimizerConfig:
     clip_norm: float = 1.0
 
     def __post_init__(self) -> None:
+        if self.name is not None:
+            require_choice("optimizer.name", self.name, OptimizerName)
         if self.learning_rate is not None:
             require_positive("optimizer.learning_rate", self.learning_rate)
         require_range("optimizer.final_share", self.final_share or 0, 0, 1)
         require_range("optimizer.warmup_share", self.warmup_share, 0, 0.5)
         require_range("optimizer.weight_decay", self.weight_decay, 0)
         require_positive("optimizer.clip_norm", self.clip_norm)
+
+    def for_recipe(self, recipe: Recipe) -> "OptimizerConfig":
+        paper = OptimizerConfig("adam", learning_rate=1e-5, final_share=0.3)
+        return _filled(
+            self, paper if recipe == "full" else OptimizerConfig("muon", learning_rate=2e-3, final_share=0.02)
+        )
 
 
 @dataclass(frozen=True)
@@ -207,5 +219,7 @@ class TrainConfig:
 
     @property
     def mask_rows(self) -> int:
-        sampled = self.recipe == "adapter" and self.objective.mask_rows is not None
-        return (self.objective.mask_rows or 0) if sampled else self.data.sequence_length
+        chosen = self.objective.mask_rows
+        if self.recipe == "full":
+            return self.data.sequence_length
+        return self.data.sequence_length // 2 if chosen is None else chosen

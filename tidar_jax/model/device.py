@@ -1,5 +1,6 @@
 """What suits the device at hand."""
 
+import platform
 from pathlib import Path
 
 import jax
@@ -47,8 +48,8 @@ def keep_compilations() -> None:
 
 
 def _fastest_dtype() -> DType:
-    if jax.default_backend() == "cpu":
-        return "float32"
+    if jax.default_backend() == "cpu":  # x86 is where XLA is known to read 16-bit weights without a copy
+        return "bfloat16" if platform.machine() in ("x86_64", "AMD64") else "float32"
     return "float16" if 0 < _cuda_capability() < 8 else "bfloat16"
 
 

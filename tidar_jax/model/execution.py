@@ -1,7 +1,7 @@
 """How the model runs, as opposed to what it computes: dtypes, kernels, and the form of a matmul."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -33,6 +33,12 @@ class Execution:
     def activation_dtype(self) -> DType:
         """Of matmul inputs and the cache. XLA emulates 16-bit arithmetic on a CPU, slowly."""
         return "float32" if self.platform == "cpu" else self.dtype
+
+    def hold(self, params: Any) -> Any:
+        """The weights as they are best kept. On a CPU, XLA would widen float16 again in every pass."""
+        if (self.platform, self.dtype) == ("cpu", "float16"):
+            return jax.tree.map(lambda x: x.astype(jnp.float32), params)
+        return params
 
     def matmul(self, x: Float[Array, "*rows inputs"], weight: Float[Array, "outputs inputs"]) -> Array:
         """`x @ weight.T`, as float32."""

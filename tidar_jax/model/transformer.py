@@ -1,5 +1,7 @@
 """The one forward pass behind training, prefill and every decoding method."""
 
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -18,6 +20,9 @@ CLEAN = -1
 
 # One entry a layer, or, when layers are scanned, one entry stacked along a new first axis.
 LayerKeysValues = tuple[KeysValues, ...] | KeysValues
+
+# Under jit, one trace serves all the layers of an unrolled model, which takes seconds off starting up.
+_apply_layer = jax.jit(Layer.apply, static_argnums=0)
 
 
 class Rows(NamedTuple):
@@ -58,11 +63,17 @@ class Transformer(nn.Module):
         else:
             by_layer = []
             for index in range(config.layers):
-                layer = Layer(config, self.drafter, self.execution, name=f"layer_{index}")
-                x, layer_own = layer(x, context[index] if context else None, *shared)
+                x, layer_own = self._layer(f"layer_{index}")(x, context[index] if context else None, *shared)
                 by_layer.append(layer_own)
             own = tuple(by_layer)
         return RMSNorm(config.norm_eps, name="final_norm")(x), own
+
+    @nn.nowrap
+    def _layer(self, name: str) -> Callable[..., Any]:
+        if self.is_initializing():
+            return Layer(self.config, self.drafter, self.execution, name=name)
+        weights = {collection: tree[name] for collection, tree in self.variables.items() if name in tree}
+        return functools.partial(_apply_layer, Layer(self.config, self.drafter, self.execution, parent=None), weights)
 
     @nn.nowrap
     def _scanned_layers(self) -> Layer:

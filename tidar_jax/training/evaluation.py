@@ -1,7 +1,7 @@
 """Checks on held-out documents: the losses, and the real decoder."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
@@ -19,11 +19,11 @@ _TEXT_PROMPT = 16  # tokens of a plain text that serve as its prompt
 _measure = jax.jit(Objective.__call__, static_argnums=0)
 
 
-def held_out_metrics(objective: Objective, trained: Params, frozen: Params, batches: Sequence[Batch]) -> dict[str, Any]:
+def held_out_metrics(objective: Objective, trained: Params, frozen: Params, batches: Iterable[Batch]) -> dict[str, Any]:
     """On the same blocks every time, so that steps and runs can be compared."""
     whole = dataclasses.replace(objective, whole_blocks=True)
     each = [_measure(whole, trained, frozen, batch, jax.random.key(index))[1] for index, batch in enumerate(batches)]
-    return {f"held_out_{name}": value for name, value in average(each).items()} if each else {}
+    return {f"held_out_{name}": value for name, value in average(each).items()}
 
 
 def decode_held_out(

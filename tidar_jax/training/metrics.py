@@ -42,7 +42,7 @@ class MetricsFile:
 def progress_display() -> Progress:
     counts = MofNCompleteColumn(), TimeElapsedColumn(), TimeRemainingColumn()
     columns = TextColumn("{task.description}"), BarColumn(20), *counts, TextColumn("{task.fields[note]}")
-    return Progress(*columns, console=Console(stderr=True), refresh_per_second=2)
+    return Progress(*columns, console=Console(stderr=True, highlight=False), refresh_per_second=2)
 
 
 def summary(record: dict[str, Any]) -> str:

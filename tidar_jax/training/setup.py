@@ -58,6 +58,8 @@ def write_documents(
     unanswered = sum(example.response is None for example in examples)
     task = progress.add_task("responses", total=unanswered, visible=unanswered > 0, note="")
     path = Path(config.data.responses or Path(config.output_dir) / "responses.jsonl").expanduser()
+    if unanswered:
+        progress.console.print(f"The model answers {unanswered} prompts, kept in {path}", markup=False, soft_wrap=True)
     responder = Responder(model, identity, path, config.data)
     return make_documents(
         model, examples, config.data, lambda prompts: responder.respond(prompts, lambda n: progress.advance(task, n))

@@ -1,13 +1,14 @@
 """The optimiser and the train step."""
 
 import functools
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
 import optax
 from jaxtyping import Array, Int
 
-from tidar_jax.config.training import TrainConfig
+from tidar_jax.config.training import OptimizerConfig
 from tidar_jax.data.batches import Batch
 from tidar_jax.model.layers import Params
 from tidar_jax.training.objective import Metrics, Objective
@@ -21,24 +22,31 @@ class TrainState(NamedTuple):
     optimizer: Any
 
 
-def learning_rate(config: TrainConfig) -> optax.Schedule:
-    chosen, is_full = config.optimizer, config.recipe == "full"
-    peak = chosen.learning_rate or (1e-5 if is_full else 4e-3)
-    final_share = (0.3 if is_full else 0.02) if chosen.final_share is None else chosen.final_share
-    warmup = int(chosen.warmup_share * config.steps)
-    return optax.warmup_cosine_decay_schedule(peak / (warmup + 1), peak, warmup, config.steps, peak * final_share)
+@dataclass(frozen=True)
+class Optimizer:
+    """Settings, and not Optax's functions, so that equal optimisers share a compiled step."""
 
+    config: OptimizerConfig
+    steps: int
 
-def make_optimizer(config: TrainConfig) -> optax.GradientTransformation:
-    rate, decay = learning_rate(config), config.optimizer.weight_decay
-    if (config.optimizer.name or ("adam" if config.recipe == "full" else "muon")) == "adam":
-        update = optax.adamw(rate, b2=0.95, weight_decay=decay)
-    else:
-        # consistent_rms gives Muon's updates the size of Adam's, so one learning rate serves both.
-        update = optax.contrib.muon(
-            rate, beta=0.9, weight_decay=decay, consistent_rms=0.2, muon_weight_dimension_numbers=_matrix_axes
-        )
-    return optax.chain(optax.clip_by_global_norm(config.optimizer.clip_norm), update)
+    @property
+    def schedule(self) -> optax.Schedule:
+        peak, final_share = self.config.learning_rate, self.config.final_share
+        assert peak is not None and final_share is not None, "fill these in with for_recipe"
+        warmup = int(self.config.warmup_share * self.steps)
+        return optax.warmup_cosine_decay_schedule(peak / (warmup + 1), peak, warmup, self.steps, peak * final_share)
+
+    @property
+    def transformation(self) -> optax.GradientTransformation:
+        rate, decay = self.schedule, self.config.weight_decay
+        if self.config.name == "adam":
+            update = optax.adamw(rate, b2=0.95, weight_decay=decay)
+        else:
+            # consistent_rms gives Muon's updates the size of Adam's, so one learning rate serves both.
+            update = optax.contrib.muon(
+                rate, beta=0.9, weight_decay=decay, consistent_rms=0.2, muon_weight_dimension_numbers=_matrix_axes
+            )
+        return optax.chain(optax.clip_by_global_norm(self.config.clip_norm), update)
 
 
 def _matrix_axes(params: Any) -> Any:
@@ -53,16 +61,11 @@ def _matrix_axes(params: Any) -> Any:
 
 @functools.partial(jax.jit, static_argnames=("objective", "optimizer"), donate_argnames="state")
 def train_step(
-    objective: Objective,
-    optimizer: optax.GradientTransformation,
-    state: TrainState,
-    frozen: Params,
-    batch: Batch,
-    key: Array,
+    objective: Objective, optimizer: Optimizer, state: TrainState, frozen: Params, batch: Batch, key: Array
 ) -> tuple[TrainState, Metrics]:
-    gradients, metrics = jax.grad(objective, has_aux=True)(
-        state.trained, frozen, batch, jax.random.fold_in(key, state.step)
-    )
-    updates, optimizer_state = optimizer.update(gradients, state.optimizer, state.trained)
-    state = TrainState(state.step + 1, optax.apply_updates(state.trained, updates), optimizer_state)  # type: ignore[arg-type]
-    return state, {**metrics, "gradient_norm": optax.tree.norm(gradients)}
+    key = jax.random.fold_in(key, state.step)
+    gradients, metrics = jax.grad(objective, has_aux=True)(state.trained, frozen, batch, key)
+    updates, optimizer_state = optimizer.transformation.update(gradients, state.optimizer, state.trained)
+    trained: Any = optax.apply_updates(state.trained, updates)
+    metrics |= {"gradient_norm": optax.tree.norm(gradients), "learning_rate": optimizer.schedule(state.step)}
+    return TrainState(state.step + 1, trained, optimizer_state), metrics
