@@ -10,6 +10,6 @@ data:
   responses: runs/responses.jsonl
 optimizer: {learning_rate: 1.5e-3, weight_decay: 0.1}
 evaluation: {held_out: 12, every: 500, prompts: 9, new_tokens: 128}
-steps: 2000
+steps: 1700
 log_every: 50
 save_every: 250

@@ -11,4 +11,4 @@ data:
 objective: {mask_rows: 384}
 optimizer: {learning_rate: 1.5e-4, warmup_share: 0.1}
 evaluation: {held_out: 0}
-steps: 50
+steps: 40

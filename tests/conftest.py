@@ -14,6 +14,11 @@ jax.config.update("jax_enable_compilation_cache", False)
 os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"
 
 
+def pytest_configure(config):
+    if "not slow" in config.option.markexpr:  # tiny models spend their time in the compiler, not in its output
+        jax.config.update("jax_disable_most_optimizations", True)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def steady_device(tmp_path_factory):
     """Fixed costs for `adaptive` to plan with, so that no test depends on a clock."""

@@ -47,7 +47,7 @@ def test_own_drafts_give_the_base_models_ids(base, model, how):
         assert_same(result, plain)
         assert plain.tokens_per_pass == [1] * len(plain.token_ids)
         saved += plain.forwards - result.forwards
-    assert saved > 0 or how.get("method") == "unanchored"
+    assert saved > 0
 
 
 @pytest.mark.parametrize("how", [{"method": "anchor_bss"}, {"rows": 11}], ids=str)

@@ -57,6 +57,13 @@ def test_chat_and_raw_prompts_have_one_bos(base):
     assert text("hi", raw=True) == "<s>hi"
 
 
+def test_a_chat_template_file_with_generation_blocks(tmp_path):
+    tiny.write_tokenizer(tmp_path)
+    template = "{% if tools is none %}{%- generation %}{{ messages[0].content }}{% endgeneration %}{% endif %}"
+    (tmp_path / "chat_template.jinja").write_text(template)
+    assert Tokenizer(tmp_path).render([{"role": "user", "content": "hi"}], {}) == "hi"
+
+
 def test_a_chat_template_cannot_reach_python(tmp_path):
     tiny.write_tokenizer(tmp_path)
     (tmp_path / "chat_template.jinja").write_text("{{ messages.__class__.__base__.__subclasses__() }}")

@@ -24,5 +24,8 @@ def save_tensors(path: Path, tensors: Mapping[str, Any], metadata: dict[str, str
     unfinished = path.with_name(f"{path.name}.unfinished")
     # safetensors writes an array's memory as it lies, which would silently scramble a transposed view.
     contiguous = {name: np.ascontiguousarray(tensor) for name, tensor in tensors.items()}
+    unfinished.touch()
+    usual_mode = unfinished.stat().st_mode  # safetensors leaves its file readable by the owner alone
     safetensors.numpy.save_file(contiguous, unfinished, metadata)
+    unfinished.chmod(usual_mode)
     unfinished.replace(path)

@@ -1,6 +1,7 @@
 """A Hugging Face folder's tokenizer, chat template and end-of-sequence ids."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from functools import cached_property
@@ -23,6 +24,7 @@ TOKENIZER_FILES = (
     "generation_config.json",
     "config.json",
 )
+_TEMPLATE_DEFAULTS = {"add_generation_prompt": True, "tools": None, "documents": None}
 
 
 class Tokenizer:
@@ -93,7 +95,7 @@ class Tokenizer:
     def render(self, messages: Messages, template_args: Mapping[str, Any]) -> str:
         """A conversation as text, ending where the assistant's next turn begins."""
         require(self.chat_template, f"{self.folder} has no chat template, so give text and not messages")
-        variables = {**self._special_tokens, "add_generation_prompt": True, **template_args}
+        variables = {**self._special_tokens, **_TEMPLATE_DEFAULTS, **template_args}
         try:
             return self._compiled_template.render(variables, messages=messages)
         except (jinja2.TemplateError, TypeError) as error:
@@ -112,7 +114,8 @@ class Tokenizer:
         sandbox.filters["tojson"] = lambda value, **style: json.dumps(value, **{"ensure_ascii": False, **style})
         sandbox.globals["raise_exception"] = raise_exception
         sandbox.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
-        return sandbox.from_string(self.chat_template or "")
+        # transformers' own {% generation %} block only marks text, so any block that keeps its body will do.
+        return sandbox.from_string(re.sub(r"(\{%-?\s*(?:end)?)generation\b", r"\1with", self.chat_template or ""))
 
     def _optional(self, name: str) -> dict[str, Any]:
         return read_json(path) if (path := self.folder / name).exists() else {}
