@@ -1,9 +1,9 @@
 """T/NFE and tokens/s of decoding settings, interleaved prompt by prompt, beside plain decoding.
 
-    python benchmarks/speed.py PROMPTS.jsonl ... --cases '{}' '{"method": "anchor_lw", "block_size": 4}'
+    python benchmarks/speed.py PROMPTS.jsonl ... --cases '{"method": "ar"}' '{}' '{"rows": 16}'
 
-A case is a JSON object of `generate`'s options, and may name a "dtype". Each speed-up is against the fastest
-`ar` case of the same run, and `same` counts the outputs equal to that of the first case, which is float32 `ar`.
+A case is a JSON object of `generate`'s options, and may name a "model" and a "dtype". Each speed-up is against the
+fastest `ar` case of the same run, and `same` counts the outputs equal to those of the first case.
 """
 
 import argparse
@@ -16,19 +16,19 @@ from tidar_jax.text.files import read_rows
 from tidar_jax.text.prompts import prompt_of
 from tidar_jax.training.evaluation import tokens_per_forward, tokens_per_second
 
+DEFAULT_CASES = [{"method": "ar", "dtype": "float32"}, {"method": "ar"}, {}]
+
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("files", nargs="+", type=Path)
-    parser.add_argument("--model")
-    parser.add_argument("--cases", nargs="+", type=json.loads, default=[{}])
+    parser.add_argument("--cases", nargs="+", type=json.loads, default=DEFAULT_CASES)
     parser.add_argument("--limit", type=int, help="use only the first prompts of each file")
     parser.add_argument("--max_new_tokens", type=int, default=128)
     parser.add_argument("--batch_size", type=int, default=1, help="above 1, read T/NFE only")
-    parser.add_argument("--no_baseline", action="store_true", help="skip plain decoding, when T/NFE is all you want")
     flags = parser.parse_args()
-    cases = flags.cases if flags.no_baseline else [{"method": "ar", "dtype": "float32"}, *flags.cases]
-    load = functools.cache(lambda dtype: tidar_jax.load(flags.model, dtype=dtype))
+    cases = flags.cases
+    load = functools.cache(lambda model, dtype: tidar_jax.load(model, dtype=dtype))
     common = {"max_new_tokens": flags.max_new_tokens, "batch_size": flags.batch_size}
 
     for path in flags.files:
@@ -37,8 +37,8 @@ def main() -> None:
         results: list[list[tidar_jax.Result]] = [[] for _ in cases]
         for seed, turn in enumerate(turns):
             for case, collected in zip(cases, results, strict=True):
-                options = {name: value for name, value in case.items() if name != "dtype"}
-                collected += load(case.get("dtype")).generate(turn, seed=seed, **common, **options)
+                options = {name: value for name, value in case.items() if name not in ("model", "dtype")}
+                collected += load(case.get("model"), case.get("dtype")).generate(turn, seed=seed, **common, **options)
 
         print(f"\n{path.name}, {len(prompts)} prompts\n{'T/NFE':>6}{'tokens/s':>10}{'speed-up':>10}{'same':>6}  case")
         speeds = [tokens_per_second(collected) for collected in results]

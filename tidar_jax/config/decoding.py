@@ -6,8 +6,6 @@ from typing import Literal
 
 from tidar_jax.config.errors import require, require_choice, require_positive, require_range
 
-DEFAULT_BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
-
 Method = Literal["adaptive", "ar", "tidar", "anchor_bss", "anchor_lw", "unanchored"]
 DType = Literal["float32", "bfloat16", "float16"]
 AttentionBackend = Literal["auto", "xla", "mosaic"]

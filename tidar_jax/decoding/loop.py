@@ -70,7 +70,7 @@ def decode(
     capacity = capacity_for(decoder.model, max(request.limit for request in requests), batch)
     reader = PromptReader(params, decoder.model, capacity)
     state = reader.compile(idle_state(decoder, Sampling.create(config), batch, capacity), requests)
-    for rows in decoder.budgets:
+    for rows in decoder.budgets:  # no passes: this compiles them before the clock starts
         state, _ = jax.block_until_ready(advance(params, state, 0, rows))
 
     waiting, jobs = deque(enumerate(requests)), dict[int, _Job]()

@@ -29,6 +29,8 @@ def write_description(folder: Path, bundle: Bundle, settings: dict[str, Any]) ->
     for name in TOKENIZER_FILES:
         if (source := bundle.tokenizer.folder / name).exists():
             shutil.copyfile(source, folder / "tokenizer" / name)
+        else:  # left by an attempt with another model, which ended before its first checkpoint
+            (folder / "tokenizer" / name).unlink(missing_ok=True)
     description = {
         **drafter_header(bundle),
         "format_version": FORMAT_VERSION,

@@ -1,0 +1,38 @@
+"""The drafter that ships in the package."""
+
+import json
+
+import jax
+import pytest
+import tiny
+from flax.traverse_util import flatten_dict
+
+import tidar_jax
+from tidar_jax.model.transformer import Transformer
+from tidar_jax.storage.drafter_file import drafter_config
+from tidar_jax.storage.open import BUNDLED_DRAFTER
+from tidar_jax.storage.tensors import open_tensors
+
+
+def test_the_file_is_small_and_holds_exactly_the_weights_that_the_model_declares():
+    file = open_tensors(BUNDLED_DRAFTER)
+    header = json.loads(file.metadata()["tidar_jax"])
+    drafter = drafter_config(header["drafter"])
+    assert BUNDLED_DRAFTER.stat().st_size <= 12e6
+    assert (header["format_version"], header["base"]["name"], drafter.block_size) == (1, tiny.SMOLLM2, 8)
+    model = Transformer(tiny.SMOLLM2_SHAPE, drafter)
+    declared = flatten_dict(jax.eval_shape(model.random_params, jax.random.key(0))["drafter"], sep="/")
+    stored = {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
+    assert stored == {name: weight.shape for name, weight in declared.items()}
+
+
+@pytest.mark.slow
+def test_it_saves_passes_and_keeps_the_ids_with_every_method():
+    model, prompt = tidar_jax.load(dtype="float32"), "Tom has 3 boxes of 8 pens and gives away 5. How many are left?"
+    for temperature in (0.0, 0.8):
+        options = {"max_new_tokens": 48, "temperature": temperature}
+        plain = model.generate(prompt, method="ar", **options)
+        for method in tiny.METHODS:
+            result = model.generate(prompt, method=method, block_size=3, **options)
+            assert result.token_ids == plain.token_ids
+            assert result.forwards < 0.8 * plain.forwards
