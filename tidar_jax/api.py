@@ -15,10 +15,11 @@ from tidar_jax.config.mesh import MeshConfig
 from tidar_jax.decoding.decoder import Decoder
 from tidar_jax.decoding.loop import LONGEST_RUN, STREAMING_RUN, decode
 from tidar_jax.decoding.prefill import make_requests
+from tidar_jax.decoding.pricing import with_budgets
 from tidar_jax.decoding.reader import PromptReader
 from tidar_jax.decoding.result import Result, Update
 from tidar_jax.decoding.scoring import score
-from tidar_jax.model.device import choose_execution, keep_compilations
+from tidar_jax.model.device import decoding_execution, keep_compilations
 from tidar_jax.model.execution import Execution
 from tidar_jax.model.layers import Params
 from tidar_jax.model.packing import pack
@@ -30,6 +31,8 @@ from tidar_jax.text.prompts import Prompt, is_prompt
 from tidar_jax.text.tokenizer import Tokenizer
 
 __all__ = ["Chat", "Model", "Result", "load"]
+
+_TOKENS_THAT_REPAY_A_PROGRAM = 2000
 
 
 def load(
@@ -55,9 +58,9 @@ def load(
     if dtype is not None:
         require_choice("dtype", dtype, WeightDType)
     require_range("tensor_parallel", tensor_parallel, 1)
-    execution = choose_execution(None if dtype == "int8" else dtype, attention)
     keep_compilations()
     with jax.set_mesh(make_mesh(MeshConfig(tensor=tensor_parallel), jax.local_devices())):
+        execution = decoding_execution(None if dtype == "int8" else dtype, attention)
         bundle = open_model(None if model is None else str(model), execution.dtype, step, base)
         return Model.of(replace(bundle, params=pack(bundle.params, execution, int8=dtype == "int8")), execution)
 
@@ -76,6 +79,15 @@ class Model:
     def of(cls, bundle: Bundle, execution: Execution) -> Self:
         transformer, mesh = Transformer(bundle.config, bundle.drafter, execution), jax.sharding.get_mesh()
         return cls(transformer, bundle.params, bundle.tokenizer, bundle.template_args, mesh if has_mesh() else None)
+
+    def on_cpu_kernels(self) -> "Model":
+        """For a model with plain weights, as in training: a packed copy if the CPU kernels can decode it, else itself."""
+        with jax.set_mesh(self.mesh):
+            execution = decoding_execution(self.transformer.execution.dtype)
+        if not execution.on_cpu_kernels or self.transformer.execution.on_cpu_kernels:
+            return self
+        params = pack(dict(self.params), execution)
+        return replace(self, transformer=self.transformer.clone(execution=execution), params=params)
 
     def generate(self, prompts: Prompt | Sequence[Prompt], **options: Any) -> Any:
         """A Result for one prompt (text, messages or token ids), or a list of them for a list of prompts."""
@@ -110,9 +122,11 @@ class Model:
         config, reader = GenerationConfig.of(options), reader or self.reader()
         encoded = [self.encode(prompt, raw=config.raw, template_args=template_args) for prompt in prompts]
         requests = make_requests(self.transformer, encoded, config, seeds)
+        is_brief = one_off and len(prompts) * config.max_new_tokens < _TOKENS_THAT_REPAY_A_PROGRAM
+        decoder = Decoder.create(self.transformer, self.tokenizer, config, is_brief)
         with jax.set_mesh(self.mesh):
-            decoder = Decoder.create(self.transformer, self.params, self.tokenizer, config, encoded, one_off)
-        return each_on(self.mesh, decode(reader, decoder, self.tokenizer, requests, config, passes))
+            decoder, prices = with_budgets(self.params, decoder, config, requests)
+        return each_on(self.mesh, decode(reader, decoder, prices, self.tokenizer, requests, config, passes))
 
     def score(
         self, prompt: Prompt, continuation: str, *, raw: bool = False, template_args: Mapping[str, Any] | None = None
@@ -130,8 +144,10 @@ class Model:
 
     def decoder(self, prompts: Sequence[Sequence[int]] = (), **options: Any) -> Decoder:
         """What the functional core's `prefill` needs to know about this model and a method."""
+        config = GenerationConfig.of(options)
+        decoder = Decoder.create(self.transformer, self.tokenizer, config)
         with jax.set_mesh(self.mesh):
-            return Decoder.create(self.transformer, self.params, self.tokenizer, GenerationConfig.of(options), prompts)
+            return with_budgets(self.params, decoder, config, make_requests(self.transformer, prompts, config, None))[0]
 
     def reader(self) -> PromptReader:
         return PromptReader(self.params, self.transformer)

@@ -16,12 +16,12 @@ from tidar_jax.config.attention import AttentionBackend
 from tidar_jax.config.errors import require, require_choice
 from tidar_jax.config.mesh import BATCH_AXES, TENSOR_AXIS
 
-Kernel = Literal["xla", "mosaic", "triton"]
+Kernel = Literal["xla", "cpu", "mosaic", "triton"]
 Attention = Callable[..., Float[Array, "batch kv_heads group rows head_dim"]]
 
 
 def choose_kernel(backend: AttentionBackend, dtype: str, cuda_capability: float) -> Kernel:
-    """`auto` means XLA, since no kernel has yet passed on a real card. `dtype` is that of queries and keys."""
+    """For a GPU. `auto` means XLA, since no kernel has yet passed on a real card. `dtype` is that of queries and keys."""
     require_choice("attention", backend, AttentionBackend)
     if backend == "auto" or backend == "xla":
         return "xla"
@@ -46,15 +46,16 @@ def attend(
 ) -> Float[Array, "batch kv_heads group rows head_dim"]:
     trains = isinstance(mask, RangeMask)
     require(not (trains and kernel == "triton"), "attention triton only decodes; train with xla or mosaic")
-    module = importlib.import_module(f"tidar_jax.attention.{kernel}")  # a kernel needs more than the rest does
-    attention = module.attend_ranges if trains else module.attend_tree
-    if kernel != "xla":
-        attention = functools.partial(on_each_device, attention)
-    elif platform == "cpu":  # on an accelerator, a loop whose length depends on data would wait for the host
-        if not trains:
-            attention = xla.attend_tree_in_tiles
-        elif (context or own).keys.shape[2] > tiled.TILE:
-            attention = functools.partial(on_each_device, tiled.attend_ranges)
+    if kernel in ("mosaic", "triton"):
+        module = importlib.import_module(f"tidar_jax.attention.{kernel}")  # a kernel needs more than the rest does
+        attention = functools.partial(on_each_device, module.attend_ranges if trains else module.attend_tree)
+    elif not trains:
+        attention = (importlib.import_module("tidar_jax.ops.cpu") if kernel == "cpu" else xla).attend_tree
+    elif platform == "cpu" and (context or own).keys.shape[2] > tiled.TILE:
+        # On an accelerator, a loop whose length depends on data would wait for the host.
+        attention = functools.partial(on_each_device, tiled.attend_ranges)
+    else:
+        attention = xla.attend_ranges
     return attention(queries, own, context, mask)
 
 

@@ -8,7 +8,6 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from tidar_jax.attention.masks import KeysValues
-from tidar_jax.cpu_matmul import float_product
 
 # Finite, so that a part in which a row sees nothing merges with weight zero instead of NaN.
 HIDDEN_SCORE = -1e30
@@ -29,7 +28,6 @@ def attend_part(
     queries: Float[Array, "batch kv_heads group rows head_dim"],
     source: KeysValues,
     visible: Bool[Array, "batch #rows keys"],
-    few_rows_on_cpu: bool = False,
 ) -> Part:
     """Scores are float32 whatever the inputs are, since float16 overflows."""
     batch, kv_heads, group, rows, head_dim = queries.shape
@@ -37,9 +35,7 @@ def attend_part(
     product = functools.partial(jnp.matmul, precision=precision, preferred_element_type=jnp.float32)
     # The heads of a group fold into rows, so each key is read once.
     folded = queries.reshape(batch, kv_heads, group * rows, head_dim)
-    scores = (
-        jax.vmap(jax.vmap(float_product))(folded, source.keys) if few_rows_on_cpu else product(folded, source.keys.mT)
-    )
+    scores = product(folded, source.keys.mT)
     scores = jnp.where(visible[:, None, None], scores.reshape(*queries.shape[:-1], -1) * head_dim**-0.5, HIDDEN_SCORE)
     peak = jax.lax.stop_gradient(scores.max(-1, keepdims=True))
     weights = jnp.exp(scores - peak)

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from tidar_jax.api import Model
     from tidar_jax.decoding.result import Result, Update
 
-_WAITING = "Reading the prompt. The first time, this also compiles, for up to a minute"
+_WAITING = "Reading the prompt"
 
 
 def main(arguments: Sequence[str], prog: str | None) -> None:

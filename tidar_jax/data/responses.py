@@ -73,6 +73,7 @@ class Responder:
         on_done(len(keys) - len(missing))
         for temperature in sorted({temperatures[index] for index in missing.values()}):
             batch = [index for index in missing.values() if temperatures[index] == temperature]
+            self._model = self._model.on_cpu_kernels()
             for update in self._model.updates(
                 [prompts[index] for index in batch],
                 seeds=[seeds[index] for index in batch],

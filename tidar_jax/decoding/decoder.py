@@ -1,26 +1,19 @@
 """Everything about decoding that is fixed at compile time."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Self
 
 from tidar_jax.config.decoding import GenerationConfig, Method
 from tidar_jax.config.errors import InputError, require_range
-from tidar_jax.decoding.budget import PassCost, choose_budgets
-from tidar_jax.decoding.row_cost import row_costs
-from tidar_jax.model.layers import Params
 from tidar_jax.model.transformer import Transformer
 from tidar_jax.text.tokenizer import Tokenizer
-
-_TOKENS_THAT_REPAY_A_PROGRAM = 2000
 
 
 @dataclass(frozen=True)
 class Decoder:
     """Attributes:
     vocab_size: The tokenizer's. A model may have spare rows beyond it, which are never emitted.
-    budgets: The row counts that a pass may have, rising.
-    costs: Of each budget, where `adaptive` chooses among them.
+    budgets: The row counts that a pass may have, rising. Empty until `pricing` has chosen them.
     is_brief: The job is too short to repay loading a program that it may never use.
     """
 
@@ -31,23 +24,10 @@ class Decoder:
     block_size: int
     budgets: tuple[int, ...]
     plain_drafts: bool
-    costs: tuple[PassCost, ...] = ()
     is_brief: bool = False
 
     @classmethod
-    def create(
-        cls,
-        model: Transformer,
-        params: Params,
-        tokenizer: Tokenizer,
-        config: GenerationConfig,
-        prompts: Sequence[Sequence[int]] = (),
-        one_off: bool = False,
-    ) -> Self:
-        """`prompts` tell `adaptive` the batch size and context to choose its budgets for.
-
-        `one_off` says that no other call will share the programs, so only a long job should pay to load more of them.
-        """
+    def create(cls, model: Transformer, tokenizer: Tokenizer, config: GenerationConfig, is_brief: bool = False) -> Self:
         drafter, vocab_size = model.drafter, min(tokenizer.vocab_size, model.config.vocab_size)
         method = config.method or ("adaptive" if drafter or config.rows else "ar")
         if method == "ar":
@@ -57,27 +37,13 @@ class Decoder:
         size = config.block_size or drafter.block_size
         require_range("for this drafter, block_size", size, 2, drafter.block_size)
 
-        budgets = (config.rows,) if config.rows else _rows_of_grid(method, size)
+        budgets = (config.rows,) if config.rows else () if method == "adaptive" else _rows_of_grid(method, size)
         plain_drafts = config.plain_drafts or not drafter.head_width
-        decoder = cls(model, vocab_size, tokenizer.eos_ids, method, size, budgets, plain_drafts)
-        if method == "adaptive" and not config.rows:
-            is_brief = one_off and len(prompts) * config.max_new_tokens < _TOKENS_THAT_REPAY_A_PROGRAM
-            return decoder._fitted_to_device(params, prompts, config.batch_size, is_brief)
-        return decoder
-
-    def _fitted_to_device(
-        self, params: Params, prompts: Sequence[Sequence[int]], batch_size: int, is_brief: bool
-    ) -> Self:
-        longest = max(map(len, prompts), default=1)
-        context = max(128, 1 << (longest.bit_length() - 1))  # in buckets, since each choice is compiled
-        batch = min(batch_size, len(prompts)) or 1
-        least = 2 if self.causal_blocks else 2 + self.block_size  # any other block comes whole
-        costs = choose_budgets(row_costs(self.model, params), batch, context, least, two=not is_brief)
-        return replace(self, budgets=tuple(costs), costs=tuple(costs.values()), is_brief=is_brief)
+        return cls(model, vocab_size, tokenizer.eos_ids, method, size, budgets, plain_drafts, is_brief and not budgets)
 
     def compiled_with(self, rows: int) -> tuple[int, ...]:
-        """The budgets that share a program with `rows`."""
-        return (rows,) if self.is_brief else self.budgets
+        """The budgets that share a program with `rows`. On the CPU kernels each has its own, which the host can time."""
+        return (rows,) if self.is_brief or self.model.execution.on_cpu_kernels else self.budgets
 
     @property
     def causal_blocks(self) -> bool:

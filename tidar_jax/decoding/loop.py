@@ -12,6 +12,7 @@ from tidar_jax.config.decoding import GenerationConfig
 from tidar_jax.config.errors import require
 from tidar_jax.decoding.decoder import Decoder
 from tidar_jax.decoding.prefill import Request, admit, state_for
+from tidar_jax.decoding.pricing import Prices
 from tidar_jax.decoding.reader import PromptReader
 from tidar_jax.decoding.result import Result, Update
 from tidar_jax.decoding.state import PassLog, Status
@@ -37,6 +38,7 @@ class _Job:
 def decode(
     reader: PromptReader,
     decoder: Decoder,
+    prices: Prices | None,
     tokenizer: Tokenizer,
     requests: Sequence[Request],
     config: GenerationConfig,
@@ -58,15 +60,18 @@ def decode(
         admitted = [row for row in range(batch) if row not in jobs][: len(waiting)]
         for row in admitted:
             (index, request), started = waiting.popleft(), time.perf_counter()
-            state = jax.block_until_ready(admit(state, row, request, reader.read(request.prompt[:-1], state.capacity)))
+            state = jax.block_until_ready(admit(state, row, request, reader))
             jobs[row] = _Job(index, request, Transcript(tokenizer, config.stop_strings), time.perf_counter() - started)
 
         # The host looks after every pass until a first token is out, and whenever text can end a request.
         looks = config.stop_strings or not all(job.transcript.token_ids for job in jobs.values())
-        state = warm_up_passes(params, state, rows)
+        state = warm_up_passes(params, state.with_price(prices.drafting) if prices else state, rows)
         started = time.perf_counter()
-        state, wanted = advance(params, state, 1 if looks else passes, rows, decoder.compiled_with(rows))
-        rows, seconds = int(wanted), time.perf_counter() - started
+        state, done, wanted = advance(params, state, 1 if looks else passes, rows, decoder.compiled_with(rows))
+        done, seconds = int(done), time.perf_counter() - started
+        if prices and decoder.model.execution.on_cpu_kernels:
+            prices.correct(rows, done, seconds)
+        rows = int(wanted)
 
         tokens, lengths, statuses = jax.device_get((state.history.tokens, state.cache.length, state.history.status))
         for row, job in list(jobs.items()):
@@ -81,8 +86,9 @@ def decode(
                 statuses = np.where(np.arange(batch) == row, Status.IDLE, statuses)
                 state = state.with_status(statuses)
                 del jobs[row]
-                if batch == 1 and not waiting:
+                if batch == 1:
                     reader.keep(state.cache, tokens[0, : lengths[0]].tolist())
+                    state = state.replace(cache=None)
             if new := transcript.token_ids[known:]:
                 yield Update(job.index, transcript.release(), new, result)
 

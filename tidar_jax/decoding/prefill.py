@@ -47,16 +47,27 @@ def make_requests(
     return requests
 
 
+def capacity_of(decoder: Decoder, requests: Sequence[Request], batch: int) -> int:
+    return capacity_for(decoder.model, max(request.limit for request in requests), batch)
+
+
 def state_for(decoder: Decoder, config: GenerationConfig, requests: Sequence[Request], batch: int) -> State:
     """An idle state with room for the longest of `requests`."""
-    capacity = capacity_for(decoder.model, max(request.limit for request in requests), batch)
-    with_reader = batch + 1  # which has a cache of its own
+    capacity, with_reader = capacity_of(decoder, requests, batch), batch + (batch > 1)
     require_room(decoder.model, with_reader, capacity, decoder.budgets[-1], "batch_size or max_new_tokens")
     return idle_state(decoder, Sampling.create(config), batch, capacity)
 
 
-def admit(state: State, row: int, request: Request, cache: Cache) -> State:
-    """Put a request in `row`. `cache` holds all but its last token, the anchor, whose pass finishes the prefill."""
+def admit(state: State, row: int, request: Request, reader: PromptReader) -> State:
+    """Put a request in `row`, with all cached but its last token, the anchor, whose pass finishes the prefill."""
+    cache = reader.read(request.prompt[:-1], state.capacity)
+    if state.cache:
+        return place(state, row, request, cache)
+    reader.keep(None, [])
+    return place(state, row, request, None).replace(cache=cache)
+
+
+def place(state: State, row: int, request: Request, cache: Cache | None) -> State:
     return _place(state, row, cache, _history(state, request))
 
 
@@ -71,7 +82,7 @@ def prefill(
     requests = make_requests(decoder.model, prompts, config, seeds)
     state, reader = state_for(decoder, config, requests, len(requests)), PromptReader(params, decoder.model)
     for row, request in enumerate(requests):
-        state = admit(state, row, request, reader.read(request.prompt[:-1], state.capacity))
+        state = admit(state, row, request, reader)
     return step(params, state)
 
 
@@ -84,8 +95,8 @@ def _history(state: State, request: Request) -> History:
 
 
 @functools.partial(jax.jit, donate_argnames="state")
-def _place(state: State, row: int, cache: Cache, history: History) -> State:
-    draft = Draft.of_anchor(history.tokens[cache.length[0]], state.decoder.nodes)
+def _place(state: State, row: int, cache: Cache | None, history: History) -> State:
+    draft = Draft.of_anchor(history.tokens[history.prompt_length - 1], state.decoder.nodes)
     log = PassLog(jnp.int32(0), jnp.zeros_like(history.tokens), jnp.zeros_like(history.tokens))
     new = cache, *jax.tree.map(lambda x: x[None], (history, draft, log))
     old = state.cache, state.history, state.draft, state.log

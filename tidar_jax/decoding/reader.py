@@ -37,7 +37,7 @@ class PromptReader:
         kept = self._tokens[: capacity - 1]
         self._read([*kept, 0], len(kept), capacity, chunk)
 
-    def keep(self, cache: Cache, tokens: list[int]) -> None:
+    def keep(self, cache: Cache | None, tokens: list[int]) -> None:
         """Take over a cache that holds `tokens`, such as a conversation up to the end of its last answer."""
         self._cache, self._tokens = cache, tokens
 
@@ -50,7 +50,7 @@ class PromptReader:
 
     def _read(self, tokens: list[int], start: int, capacity: int, chunk: int) -> Cache:
         cache = self.cache(capacity)
-        self._cache, self._tokens = None, []  # the cache is donated, so an interrupt must not leave it here
+        self.keep(None, [])  # the cache is donated, so an interrupt must not leave it here
         cache = _read(self.params, self.model, cache, padded(tokens, capacity), start, len(tokens), chunk)
         self.keep(cache, tokens)
         return cache

@@ -63,7 +63,10 @@ class PassLog(NamedTuple):
 
 
 class State(struct.PyTreeNode):
-    """`credit` is for `adaptive`: how many plain passes of time drafting may still lose before it rests."""
+    """`price` and `credit` are for `adaptive`, in plain passes: what drafting costs, and how much it may still lose.
+
+    An idle batch of one has no cache. It takes the one that its prompt was read into.
+    """
 
     decoder: Decoder = struct.field(pytree_node=False)
     sampling: Sampling
@@ -71,6 +74,7 @@ class State(struct.PyTreeNode):
     history: History
     draft: Draft
     log: PassLog
+    price: Float[Array, ""]
     credit: Float[Array, ""]
 
     @property
@@ -79,11 +83,14 @@ class State(struct.PyTreeNode):
 
     @property
     def capacity(self) -> int:
-        return self.cache.capacity
+        return self.history.tokens.shape[1]
 
     def with_status(self, status: Int[np.ndarray, " batch"]) -> Self:
         placed = jax.device_put(status.astype(np.int32))
         return self.replace(history=self.history._replace(status=placed))
+
+    def with_price(self, price: float) -> Self:
+        return self.replace(price=jax.device_put(np.float32(price)))
 
     def output(self, row: int) -> list[int]:
         """The tokens that a row of the batch has generated so far."""
@@ -99,9 +106,10 @@ def idle_state(decoder: Decoder, sampling: Sampling, batch: int, capacity: int) 
     return State(
         decoder=decoder,
         sampling=sampling,
-        cache=Cache.empty(decoder.model, batch, capacity),
+        cache=Cache.empty(decoder.model, batch, capacity) if batch > 1 else None,  # type: ignore[arg-type]
         history=History(zeros(capacity), seen, zeros(), zeros(), seed=zeros(2, dtype="uint32"), status=zeros()),
         draft=Draft(zeros(nodes), zeros(nodes), zeros(nodes, dtype="float32"), zeros(dtype="bool")),
         log=PassLog(zeros(), zeros(capacity), zeros(capacity)),
+        price=jax.device_put(np.float32(1)),
         credit=jax.device_put(np.float32(_OPENING_CREDIT)),
     )

@@ -53,10 +53,10 @@ def step(params: Params, state: State, rows: int | None = None) -> State:
 @partial(jax.jit, static_argnames="budgets", donate_argnames="state", compiler_options=one_graph())
 def advance(
     params: Params, state: State, passes: ArrayLike, rows: ArrayLike, budgets: tuple[int, ...]
-) -> tuple[State, Int[Array, ""]]:
+) -> tuple[State, Int[Array, ""], Int[Array, ""]]:
     """From one to `passes` steps, the first with `rows`, until a request ends or wants a budget outside `budgets`.
 
-    Also returns the budget that the next pass wants.
+    Also returns how many passes it made, and the budget that the next pass wants.
     """
     running = state.running
 
@@ -74,10 +74,7 @@ def advance(
             carry = jax.lax.while_loop(partial(goes_on, (rows,)), partial(one_pass, rows), carry)
         return carry
 
-    state, _, wanted = jax.lax.while_loop(
-        partial(goes_on, budgets), each_budget, (state, jnp.int32(0), jnp.int32(rows))
-    )
-    return state, wanted
+    return jax.lax.while_loop(partial(goes_on, budgets), each_budget, (state, jnp.int32(0), jnp.int32(rows)))
 
 
 def _logged(state: State, committed: Int[Array, " batch"], rows: int) -> PassLog:

@@ -32,8 +32,8 @@ def measure(model: Model, rows: Sequence[int], contexts: Sequence[int], batch: i
     for context in contexts:
         require_range("for this model, a context", context, 0, transformer.config.context - 1)
     for context in sorted(set(contexts)):
-        # A CPU reads only the live part of the cache, so one size serves, and compiles once.
-        longest = max(contexts) if transformer.execution.platform == "cpu" else context
+        # The CPU kernels read only the live part of the cache, so one size serves, and compiles once.
+        longest = max(contexts) if transformer.execution.on_cpu_kernels else context
         capacity = capacity_for(transformer, longest + 1)
         with jax.set_mesh(model.mesh):
             require_room(transformer, batch, capacity, counts[-1], "batch_size or contexts")

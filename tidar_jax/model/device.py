@@ -1,25 +1,33 @@
 """What suits the device at hand."""
 
-import platform
-from pathlib import Path
+import dataclasses
+import functools
+import logging
 
 import jax
-import platformdirs
 import psutil
-from numpy._core._multiarray_umath import __cpu_features__
 
 from tidar_jax.attention.backends import choose_kernel
 from tidar_jax.config.attention import AttentionBackend
 from tidar_jax.config.decoding import DType
 from tidar_jax.config.errors import require, require_choice
+from tidar_jax.config.folders import cache_folder
 from tidar_jax.model.execution import Execution
+from tidar_jax.model.sharding import has_mesh
 
 
 def choose_execution(dtype: DType | None = None, attention: AttentionBackend = "auto") -> Execution:
+    """For plain weights, as in training."""
     dtype = dtype or _fastest_dtype()
     require_choice("dtype", dtype, DType)
-    narrow_dots = jax.default_backend() == "cpu" and __cpu_features__.get("AVX512BF16", False)
-    return Execution(jax.default_backend(), dtype, choose_kernel(attention, dtype, _cuda_capability()), narrow_dots)
+    return Execution(jax.default_backend(), dtype, choose_kernel(attention, dtype, _cuda_capability()))
+
+
+def decoding_execution(dtype: DType | None = None, attention: AttentionBackend = "auto") -> Execution:
+    """For packed weights. On one CPU device, `auto` means our kernels."""
+    if jax.default_backend() == "cpu" and attention == "auto" and not has_mesh() and _cpu_kernels_work():
+        return dataclasses.replace(choose_execution(dtype or "bfloat16"), attention="cpu")
+    return choose_execution(dtype, attention)
 
 
 def training_dtype(chosen: DType | None) -> DType:
@@ -42,8 +50,16 @@ def describe_device() -> str:
     return f"{name}, jax {jax.__version__}"
 
 
-def cache_folder() -> Path:
-    return platformdirs.user_cache_path("tidar-jax")
+def identify_device(execution: Execution) -> str:
+    """Changes with whatever makes a pass faster or slower."""
+    return execution.ops.fingerprint(describe_device()) if execution.on_cpu_kernels else describe_device()
+
+
+def usual_rows(execution: Execution) -> int:
+    """About how many rows a pass can have for little more than the time of one."""
+    if execution.on_cpu_kernels:
+        return 8 if execution.ops.target().registers > 8 else 4
+    return 4 if execution.platform == "cpu" else 64
 
 
 def keep_compilations() -> None:
@@ -53,9 +69,23 @@ def keep_compilations() -> None:
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
 
 
+@functools.cache
+def _cpu_kernels_work() -> bool:
+    try:
+        from tidar_jax.model.trial import require_working_kernels
+
+        require_working_kernels()
+    except Exception as error:  # whatever went wrong, XLA can still decode
+        message = "The CPU kernels cannot be used, so XLA decodes in float32, several times slower: %s"
+        logging.getLogger("tidar_jax").warning(message, error)
+        return False
+    return True
+
+
 def _fastest_dtype() -> DType:
-    if jax.default_backend() == "cpu":  # x86 is where XLA is known to read 16-bit weights without a copy
-        return "bfloat16" if platform.machine() in ("x86_64", "AMD64") else "float32"
+    """For XLA."""
+    if jax.default_backend() == "cpu":
+        return "float32"
     return "float16" if 0 < _cuda_capability() < 8 else "bfloat16"
 
 

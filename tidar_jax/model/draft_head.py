@@ -13,7 +13,8 @@ from flax import linen as nn
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from tidar_jax.model.execution import Execution
-from tidar_jax.model.layers import Params, declare, normalize
+from tidar_jax.model.layers import Params, declare
+from tidar_jax.ops.xla import unit_rms
 
 CANDIDATES = 64
 COPIES = 4
@@ -100,18 +101,18 @@ class DraftHead(nn.Module):
         measures = jnp.stack([copy_logits / 4, jnp.log1p(copies.times), jnp.log1p(copies.matched)], -1)
         evidence = jnp.concatenate([jax.nn.one_hot(copies.matched, LONGEST_MATCH + 1), measures], -1)
 
-        named = normalize(self.execution.look_up(embedding, jnp.hstack([recent[:, :2], copies.tokens])))
+        named = unit_rms(self.execution.look_up(embedding, jnp.hstack([recent[:, :2], copies.tokens])))
         facts = evidence.reshape(rows, -1), jnp.broadcast_to(jnp.hstack([present, floor / 4]), (rows, 2))
         x = dense("tokens", named[:, :3].reshape(rows, -1), self.width, 0.5)
-        x += dense("hidden", jnp.where(present, normalize(proposal.hidden), 0), self.width, 0.5)
+        x += dense("hidden", jnp.where(present, unit_rms(proposal.hidden), 0), self.width, 0.5)
         x += dense("facts", jnp.hstack(facts), self.width, 2)
-        gate, up = jnp.split(dense("gate_up", normalize(x), 2 * self.width), 2, axis=-1)
-        x = normalize(x + dense("down", nn.silu(gate) * up, self.width))
+        gate, up = jnp.split(dense("gate_up", unit_rms(x), 2 * self.width), 2, axis=-1)
+        x = unit_rms(x + dense("down", nn.silu(gate) * up, self.width))
 
         # All outputs start at zero, so an untrained head leaves the mask's ranking as it is.
         direction = dense("direction", x, model_width, 0) * model_width**-0.5
         sharpening, none_logit, trust = jnp.split(dense("scalars", x, 2 + evidence.shape[-1], 0), [1, 2], axis=-1)
-        sharpness, candidates = 1 + sharpening / 4, normalize(self.execution.look_up(embedding, proposal.tokens))
+        sharpness, candidates = 1 + sharpening / 4, unit_rms(self.execution.look_up(embedding, proposal.tokens))
         affinity = jnp.einsum("pcw,prw->prc", candidates, direction.reshape(len(candidates), -1, model_width))
         proposed = sharpness * logits + affinity.reshape(rows, -1)
         copied = sharpness * copy_logits + (named[:, 2:] * direction[:, None]).sum(-1)

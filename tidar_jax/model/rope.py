@@ -1,40 +1,25 @@
 """Rotary position embedding, in float32 whatever the model's dtype."""
 
 import math
-from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from tidar_jax.config.model import RopeConfig
+from tidar_jax.config.model import ModelConfig, RopeConfig
+from tidar_jax.model.execution import Execution
+from tidar_jax.ops.xla import Rotation
 
 
-class Rotation(NamedTuple):
-    """Coordinate i of a head turns with coordinate i + head_dim / 2. `sin` holds -sin for one and sin for the other."""
-
-    cos: Float[Array, "batch 1 rows 1 half_head_dim"]
-    sin: Float[Array, "batch 1 rows 2 half_head_dim"]
-    query_scale: Float[Array, "batch 1 rows 1"] | None = None
-
-    def __call__(self, x: Float[Array, "batch heads rows head_dim"]) -> Float[Array, "batch heads rows head_dim"]:
-        halves = x.reshape(*x.shape[:-1], 2, -1)
-        return (halves * self.cos + halves[..., ::-1, :] * self.sin).reshape(x.shape)
-
-    def queries(self, x: Float[Array, "batch heads rows head_dim"]) -> Float[Array, "batch heads rows head_dim"]:
-        return self(x) if self.query_scale is None else self(x) * self.query_scale
-
-
-def rotation_at(positions: Int[Array, "batch rows"], rope: RopeConfig, head_dim: int) -> Rotation:
-    angles = positions[:, None, :, None].astype(jnp.float32) * frequencies(rope, head_dim)
-    # Signs and amplitude come from a matmul, whose result XLA keeps. It would redo plain sines in every layer.
-    spread = np.kron(np.float32([[1, 0, 0], [0, -1, 1]]) * rope.amplitude, np.eye(head_dim // 2, dtype=np.float32))
-    table = jnp.matmul(jnp.concatenate([jnp.cos(angles), jnp.sin(angles)], -1), spread, precision="highest")
-    cos, sin = jnp.split(table.reshape(*angles.shape[:-1], 3, -1), [1], axis=-2)
+def rotation_at(positions: Int[Array, "batch rows"], config: ModelConfig, execution: Execution) -> Rotation:
+    rope, apply = config.rope, execution.ops.elementwise
+    angles = positions[..., None].astype(jnp.float32) * frequencies(rope, config.head_dim)
+    cos, sin = rope.amplitude * apply("cos", angles), rope.amplitude * apply("sin", angles)
     if not rope.query_growth:
         return Rotation(cos, sin)
-    spans = positions[:, None, :, None] // rope.original_context
-    return Rotation(cos, sin, 1 + rope.query_growth * jnp.log1p(spans.astype(jnp.float32)))
+    # From a table, since XLA's rounding here could depend on the shape.
+    scales = 1 + rope.query_growth * np.log1p(np.arange(config.context // rope.original_context + 2))
+    return Rotation(cos, sin, jnp.float32(scales)[positions // rope.original_context])
 
 
 def frequencies(rope: RopeConfig, head_dim: int) -> Float[np.ndarray, " half_head_dim"]:

@@ -56,7 +56,7 @@ class Transformer(nn.Module):
             masks = declare(self, "drafter", "masks", INIT, self.drafter.block_size, config.width)
             x = jnp.where(is_mask[..., None], masks[rows.slots], x)
 
-        shared = mask, rotation_at(rows.positions, config.rope, config.head_dim), is_mask
+        shared = mask, rotation_at(rows.positions, config, self.execution), is_mask
         own: LayerKeysValues
         if self.execution.scan:
             x, own = self._scanned_layers()(x, context, *shared)
@@ -66,7 +66,7 @@ class Transformer(nn.Module):
                 x, layer_own = self._layer(f"layer_{index}")(x, context[index] if context else None, *shared)
                 by_layer.append(layer_own)
             own = tuple(by_layer)
-        return RMSNorm(config.norm_eps, name="final_norm")(x), own
+        return self.execution.ops.normalize(x, RMSNorm(config.width, config.norm_eps, name="final_norm")()), own
 
     @nn.nowrap
     def _layer(self, name: str) -> Callable[..., Any]:
@@ -109,6 +109,7 @@ class Transformer(nn.Module):
 
     @nn.nowrap
     def random_params(self, key: Array) -> Params:
+        assert not self.execution.on_cpu_kernels, "the CPU kernels take weights that were made without them, and packed"
         zero = jnp.zeros((1, 1), jnp.int32)
         rows = Rows(zero, zero, zero if self.drafter else None)
         layers_key, head_key = jax.random.split(key)

@@ -43,6 +43,6 @@ def comparison(model: Model, prompts: Sequence[list[int]], config: EvaluationCon
         f"{name:<10}{tokens_per_second(results):>10.1f}{tokens_per_forward(results):>8.2f}"
         for name, results in (("ar", plain), (model.decoder().method, drafted))
     ]
-    speed_up = tokens_per_second(drafted) / tokens_per_second(plain)
-    verdict = f"Speed-up {speed_up:.2f}x. Outputs match in float32 on {same} of {len(plain)} unseen prompts."
+    speed_up, dtype = tokens_per_second(drafted) / tokens_per_second(plain), model.transformer.execution.dtype
+    verdict = f"Speed-up {speed_up:.2f}x. Outputs match in {dtype} on {same} of {len(plain)} unseen prompts."
     return "\n".join([f"{'method':<10}{'tokens/s':>10}{'T/NFE':>8}", *rows, verdict])

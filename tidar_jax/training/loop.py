@@ -15,7 +15,7 @@ from tidar_jax.api import Model, load
 from tidar_jax.config.parsing import train_config
 from tidar_jax.config.training import TrainConfig
 from tidar_jax.data.corpus import Corpus, fingerprint, open_corpus
-from tidar_jax.model.device import keep_compilations, require_memory
+from tidar_jax.model.device import decoding_execution, keep_compilations, require_memory
 from tidar_jax.model.execution import Execution
 from tidar_jax.storage.bundle import Bundle
 from tidar_jax.storage.drafter_file import write_drafter
@@ -49,7 +49,8 @@ def train(config: TrainConfig | Mapping[str, Any] | str | PathLike[str]) -> Path
             hosts.on_leader(lambda: claimed.enter_context(claim(folder)))
             held_out = _train_in(folder, config, execution, progress)
     if config.evaluation.compare and held_out:
-        print(comparison(load(folder, dtype="float32"), held_out, config.evaluation))
+        is_exact = decoding_execution().on_cpu_kernels  # in any dtype, where XLA needs float32
+        print(comparison(load(folder, dtype=None if is_exact else "float32"), held_out, config.evaluation))
     return folder
 
 

@@ -109,7 +109,7 @@ class Trainer:
         batches = (hosts.padded_batch(batch, config.batch_size) for batch in self._corpus.held_out_batches())
         record = evaluation.held_out_metrics(self._objective, self._state.trained, self._frozen, batches)
         if config.evaluation.prompts and jax.process_count() == 1:  # the decoder's loop runs in one process
-            model = Model.of(self.bundle(), self._execution)
+            model = Model.of(self.bundle(), self._execution).on_cpu_kernels()
             results = evaluation.decode_held_out(model, self._corpus.held_out_prompts(), config.evaluation)
             record["tokens_per_forward"] = tokens_per_forward(results)
         return record

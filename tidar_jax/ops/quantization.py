@@ -9,14 +9,14 @@ from jaxtyping import Array, Float, Int8
 
 
 class Quantized(struct.PyTreeNode):
-    """Stands for the matrix `levels * step[:, None]`."""
+    """Stands for the matrix `values * scale[:, None]`."""
 
-    levels: Int8[Array, "outputs inputs"]
-    step: Float[Array, " outputs"]
+    values: Int8[Array, "outputs inputs"]
+    scale: Float[Array, " outputs"]
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.levels.shape
+        return self.values.shape
 
 
 Matrix = Float[Array, "outputs inputs"] | Quantized
@@ -29,5 +29,5 @@ def is_matrix(weight: Any) -> bool:
 @jax.jit
 def quantize(weight: Float[Array, "outputs inputs"]) -> Quantized:
     weight = weight.astype(jnp.float32)
-    step = jnp.abs(weight).max(-1) / 127
-    return Quantized(jnp.round(weight / jnp.where(step > 0, step, 1)[:, None]).astype(jnp.int8), step)
+    scale = jnp.abs(weight).max(-1) / 127
+    return Quantized(jnp.round(weight / jnp.where(scale > 0, scale, 1)[:, None]).astype(jnp.int8), scale)

@@ -1,0 +1,1 @@
+"""The operations that a model is made of. `xla` defines them, and `cpu` has kernels under the same names."""

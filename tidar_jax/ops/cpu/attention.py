@@ -1,0 +1,143 @@
+"""Tree attention. A query's keys are summed in the order of their positions, whether they are cached or new."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from tidar_jax.ops.cpu.compiler import target
+from tidar_jax.ops.cpu.language import (
+    LANES,
+    Index,
+    Span,
+    Tensor,
+    Value,
+    Variable,
+    fma,
+    local,
+    loop,
+    maximum,
+    minimum,
+    spans,
+    vector,
+    when,
+)
+from tidar_jax.ops.cpu.launch import Grid, floats, launch, require_shape
+from tidar_jax.ops.cpu.maths import ReadAhead, across_lanes, exp, multiply, padded, sweeps, transpose
+
+_MOST_QUERIES = int(__import__("os").environ.get("MQ", 24))  # in a task, which holds all their scores
+_BLOCK = 2 * LANES  # keys that are multiplied at once
+
+
+def attend_tree(
+    queries: Float[Array, "batch kv_heads group rows head_dim"], own: Any, cache: Any, mask: Any
+) -> Float[Array, "batch kv_heads group rows head_dim"]:
+    """`own` and `cache` are KeysValues, and `mask` is a TreeMask."""
+    (batch, kv_heads, group, rows, head_dim), capacity = queries.shape, cache.keys.shape[2]
+    require_shape("queries", queries, np.float32, *queries.shape)
+    for name, source, count in (("the pass's own", own, rows), ("cached", cache, capacity)):
+        for array in (source.keys, source.values):
+            require_shape(f"{name} keys and values", array, np.float32, batch, kv_heads, count, head_dim)
+    require_shape("the cache's length", mask.length, np.int32, batch)
+    require_shape("the visibility", mask.visible, bool, batch, rows, rows)
+
+    size = _queries_per_task(batch * kv_heads, group * rows)
+    scores = floats(target().threads, size, padded(capacity + rows + _BLOCK))
+    out = floats(batch, rows, kv_heads, group, head_dim)  # as the next projection reads it, so XLA moves nothing
+    return jnp.moveaxis(launch(_attend, (queries, own, cache, mask), (out, scores))[0], 1, 3)
+
+
+def _queries_per_task(heads: int, queries: int) -> int:
+    """Each task reads its head's keys again, which costs about as much as four more queries."""
+
+    def time(size: int) -> int:
+        return -(-heads * -(-queries // size) // target().threads) * (size + 4)
+
+    return min(range(min(queries, _MOST_QUERIES), 0, -1), key=time)
+
+
+def _attend(grid: Grid, queries: Tensor, own: Any, cache: Any, mask: Any, out: Tensor, scratch: Tensor) -> None:
+    (batches, kv_heads, group, rows, head_dim), size = queries.shape, scratch.shape[1]
+    vectors = [Span(start, min(LANES, head_dim - start)) for start in range(0, head_dim, LANES)]
+
+    for batch, head, tile in grid.stage(batches, kv_heads, -(-group * rows // size)):
+        first = minimum(tile * size, group * rows - size)  # the last tile may overlap the one before
+        length = minimum(maximum(mask.length[batch], 0), cache.keys.shape[2])
+        scores, tile_queries = scratch[grid.worker], queries[batch, head].reshape(-1, head_dim).window(Span(first, size))
+        _score(scores, tile_queries, cache.keys[batch, head], length)
+        _score(scores.window(Span(0, size), Span(length)), tile_queries, own.keys[batch, head], rows)
+
+        # The rows that a query sees move up to their positions, which is where the cache would hold them.
+        denominators = local(size)
+        for query in loop(size):
+            visible, count = mask.visible[batch, (first + query) % rows], Variable(length)
+            for row in loop(rows):
+                scores[query, count.value] = scores[query, length + row]
+                with when(visible[row] != 0):
+                    count.value += 1
+            denominators[query] = _exponentiate(scores[query], count.value, head_dim**-0.5)
+
+        weighted = _weigh(scores, cache.values[batch, head], length, vectors)
+        for query in loop(size):
+            member, own_row = (first + query) // rows, (first + query) % rows
+            sums, position = [Variable(weighted[query, Span(span.start)]) for span in vectors], Variable(length)
+            for row in loop(rows):
+                with when(mask.visible[batch, own_row, row] != 0):
+                    for total, span in zip(sums, vectors, strict=True):
+                        total.value = fma(scores[query, position.value], own.values[batch, head, row, span], total.value)
+                    position.value += 1
+            for total, span in zip(sums, vectors, strict=True):
+                out[batch, own_row, head, member, span] = total.value / denominators[query]
+
+
+def _score(scores: Tensor, queries: Tensor, keys: Tensor, count: Index) -> None:
+    """`scores[query, key] = queries[query] . keys[key]` for `count` keys. It may write a block further."""
+    size, head_dim = queries.shape
+    block = local(-(-head_dim // LANES) * LANES, _BLOCK)  # transposed, so that a vector holds 16 keys
+    ahead = ReadAhead(keys.address + 4 * _BLOCK * head_dim, 4 * _BLOCK / sweeps(size, _BLOCK // LANES))
+
+    def columns_of(k: Value, columns: Sequence[int]) -> list[Value]:
+        ahead.step()
+        return [block[k, Span(column * LANES)] for column in columns]
+
+    for start in loop(count, step=_BLOCK):
+        for column in loop(_BLOCK, step=LANES):
+            rows = [keys[minimum(start + column + lane, count - 1)] for lane in range(LANES)]
+            for span in spans(head_dim):
+                for k, lanes in enumerate(transpose([row[span] for row in rows])):
+                    block[span.start + k, Span(column)] = lanes
+        multiply(scores.window(Span(0, size), Span(start, _BLOCK)), queries, columns_of, head_dim)
+
+
+def _exponentiate(scores: Tensor, count: Value, scale: float) -> Value:
+    """The softmax's numerators, in place of the first `count` scores. Returns its denominator."""
+    scores[Span(count)] = -math.inf  # which fills the last vector with weights of zero
+    highest, total = Variable(vector(-math.inf)), Variable(vector(0))
+    for start in loop(count, step=LANES):
+        highest.value = maximum(highest.value, scores[Span(start)])
+    top = across_lanes(maximum, highest.value)
+    for start in loop(count, step=LANES):
+        scores[Span(start)] = weights = exp((scores[Span(start)] - top) * scale)
+        total.value += weights
+    return across_lanes(Value.__add__, total.value)
+
+
+def _weigh(weights: Tensor, values: Tensor, count: Value, vectors: list[Span]) -> Tensor:
+    """`weights @ values` over the first `count` keys, a block at a time, which stays in the cache between sweeps."""
+    size, head_dim = weights.shape[0], values.shape[1]
+    weighted = local(size, len(vectors) * LANES)
+    for start in loop(size * len(vectors) * LANES, step=LANES):
+        weighted.reshape(-1)[Span(start)] = 0
+    ahead = ReadAhead(values.address + 4 * _BLOCK * head_dim, 4 * head_dim / sweeps(size, len(vectors)))
+    for start in loop(count, step=_BLOCK):
+
+        def columns_of(k: Value, columns: Sequence[int], start: Value = start) -> list[Value]:
+            ahead.step()
+            return [values[start + k, vectors[column]] for column in columns]
+
+        block = weights.window(Span(0, size), Span(start))
+        multiply(weighted, block, columns_of, minimum(count - start, _BLOCK), add=True)
+    return weighted

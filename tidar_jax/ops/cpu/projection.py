@@ -1,0 +1,157 @@
+"""The matmul, of few rows or many, with the norm before it and LoRA, the gate, the residual or RoPE after it."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from jaxtyping import Array, Float
+
+from tidar_jax.ops.cpu.language import CACHE_LINE, LANES, Span, Tensor, Value, local, loop, prefetch, spans, where
+from tidar_jax.ops.cpu.launch import Grid, by_rows, floats, launch, require_shape
+from tidar_jax.ops.cpu.maths import ReadAhead, exp, multiply, normalized, padded, sweeps, tiling
+from tidar_jax.ops.cpu.panels import PANEL, Panels
+from tidar_jax.ops.xla import Finish, Gate, Heads, Linear, Norm, Residual
+
+_ROWS_PER_TASK = 4  # in the stages before and after the matmul
+_LEAD = int(__import__("os").environ.get("LEAD", 2048))  # bytes that prefetching stays ahead
+
+
+def project(
+    x: Float[Array, "*rows inputs"], linear: Linear, dtype: str, norm: Norm | None = None, finish: Finish | None = None
+) -> Any:
+    """`xla.project`, with every matrix as Panels. Activations stay float32."""
+    assert dtype == "float32"
+    if linear.lora or isinstance(finish, Residual | Heads):
+        return _launch(x, linear, norm, finish)
+    return by_rows(lambda x, weights: _launch(x, *weights))(x, (linear, norm, finish))
+
+
+def _launch(x: Array, linear: Any, norm: Norm | None, finish: Finish | None) -> Any:
+    _require_shapes(x, linear, norm, finish)
+    (*lead, inputs), outputs = x.shape, linear.outputs
+    rows, rank = math.prod(lead), linear.lora.down.outputs if linear.lora else 0
+    scratch = floats(rows, padded(inputs)), floats(rows, rank) if rank else None
+    y, heads = floats(*lead, outputs // 2 if isinstance(finish, Gate) else outputs), None
+    if isinstance(finish, Heads):
+        head_dim, kv_heads = 2 * finish.rotation.cos.shape[-1], finish.kv_heads
+        counts = outputs // head_dim - 2 * kv_heads, kv_heads, kv_heads
+        heads = tuple(floats(lead[0], count, lead[1], head_dim) for count in counts)
+    y, heads, *_ = launch(_project, (x, linear, norm, finish), (y, heads, *scratch))
+    return heads or y
+
+
+def _project(
+    grid: Grid, x: Tensor, linear: Any, norm: Any, finish: Any, y: Tensor, heads: Any, normed: Tensor, low: Tensor
+) -> None:
+    weight, bias, lora, rows = linear.weight, linear.bias, linear.lora, normed.shape[0]
+    x, y = x.reshape(rows, -1), y.reshape(rows, -1)
+
+    for tile in grid.spans(rows, _ROWS_PER_TASK):
+        for row in loop(tile.start + tile.size, tile.start):
+            for span, value in normalized(x[row], norm):
+                normed[row, span] = value
+        if lora:
+            for panel in loop(lora.down.values.shape[0]):
+                sums = _product(normed.window(tile), lora.down, panel, _read_ahead(lora.down, panel, tile.size))
+                for row in loop(tile.size):
+                    for half, columns in enumerate(lora.down.columns(panel)):
+                        low[tile.start + row, columns] = sums[row, Span(half * LANES)] * lora.scale
+
+    for (panel,) in grid.stage(weight.values.shape[0]):
+        ahead = _read_ahead(weight, panel, rows)
+        if lora:
+            for offset in loop(lora.up.shape[1] * lora.up.bytes_per_input, step=CACHE_LINE):
+                prefetch(lora.up.values[panel].address + offset)
+        for tile in spans(rows, tiling(rows, 2)[0]):
+            sums = _product(normed.window(tile), weight, panel, ahead)
+            adapted = _product(low.window(tile), lora.up, panel) if lora else sums
+            for index in loop(tile.size):
+                row, halves = tile.start + index, []
+                for half, columns in enumerate(weight.columns(panel)):
+                    value = sums[index, Span(half * LANES)]
+                    if weight.scale:
+                        value *= weight.scale[columns]
+                    if lora:
+                        is_mask = lora.is_mask.reshape(rows)[row] != 0
+                        value = where(is_mask, value + adapted[index, Span(half * LANES)], value)
+                    if bias:
+                        value += bias[columns]
+                    if isinstance(finish, Residual):
+                        value += finish.stream.reshape(rows, -1)[row, columns]
+                    halves.append((columns, value))
+                if isinstance(finish, Gate):
+                    (columns, gate), (_, up) = halves
+                    halves = [(columns, gate / (1 + exp(0 - gate)) * up)]
+                for columns, value in halves:
+                    y[row, columns] = value
+
+    if isinstance(finish, Heads):
+        for tile in grid.spans(rows, _ROWS_PER_TASK):
+            for row in loop(tile.start + tile.size, tile.start):
+                _split_heads(y[row], row, finish, *heads)
+
+
+def _product(x: Tensor, weight: Panels, panel: Value, ahead: ReadAhead | None = None) -> Tensor:
+    """`x` times one panel."""
+
+    def vectors(k: Value, halves: Sequence[int]) -> list[Value]:
+        if ahead:
+            ahead.step()
+        return weight.vectors(panel, k, halves)
+
+    sums = local(x.shape[0], PANEL)
+    multiply(sums, x, vectors, weight.shape[1])
+    return sums
+
+
+def _read_ahead(weight: Any, panel: Value, rows: int) -> ReadAhead:
+    """A panel that is swept once streams past. Any other is in the cache already, and the next comes in meanwhile."""
+    count, step = sweeps(rows, 2), weight.bytes_per_input
+    return ReadAhead(weight.values[panel].address + (_LEAD if count == 1 else weight.shape[1] * step), step / count)
+
+
+def _split_heads(y: Tensor, row: Value, heads: Any, queries: Tensor, keys: Tensor, values: Tensor) -> None:
+    (_, count, rows, head_dim), (cos, sin, query_scale) = queries.shape, heads.rotation
+    y, batch, row, head = y.reshape(-1, head_dim), row // rows, row % rows, local(2, head_dim // 2)
+    rotated = (queries, 0, heads.query_norm, query_scale), (keys, count, heads.key_norm, None)
+    for out, first, norm, scale in rotated:
+        for index in loop(out.shape[1]):
+            for span, value in normalized(y[first + index], norm):
+                head.reshape(-1)[span] = value
+            halves = out[batch, index, row].reshape(2, -1)
+            for span in spans(head_dim // 2):
+                a, b, c, s = head[0, span], head[1, span], cos[batch, row, span], sin[batch, row, span]
+                for half, value in enumerate((a * c - b * s, b * c + a * s)):
+                    halves[half, span] = value * scale[batch, row] if scale else value
+    for index in loop(heads.kv_heads):
+        for span in spans(head_dim):
+            values[batch, index, row, span] = y[count + heads.kv_heads + index, span]
+
+
+def _require_shapes(x: Array, linear: Any, norm: Norm | None, finish: Finish | None) -> None:
+    weight, bias, lora, outputs = linear.weight, linear.bias, linear.lora, linear.outputs
+    *lead, inputs = x.shape
+    weight.require("the weight", outputs, inputs)
+    require_shape("its input", x, np.float32, *lead, inputs)
+    require_shape("the bias", bias, np.float32, outputs)
+    require_shape("the norm", norm and norm.scale, np.float32, inputs)
+    if lora:
+        lora.down.require("LoRA's first matrix", lora.down.outputs, inputs)
+        lora.up.require("LoRA's second matrix", outputs, lora.down.outputs)
+        require_shape("is_mask", lora.is_mask, bool, *lead)
+        assert lora.down.scale is lora.up.scale is None, "LoRA is never quantised"
+    match finish:
+        case Residual():
+            require_shape("the residual stream", finish.stream, np.float32, *lead, outputs)
+        case Gate():
+            weight.require("a gated weight", outputs + outputs % 2, inputs)
+        case Heads(rotation=(cos, sin, query_scale)):
+            (batch, rows), head_dim = lead, 2 * cos.shape[-1]
+            heads = max(outputs // head_dim, 2 * finish.kv_heads + 1)
+            weight.require("queries, keys and values", heads * head_dim, inputs)
+            for table in (cos, sin):
+                require_shape("the rotation", table, np.float32, batch, rows, head_dim // 2)
+            require_shape("the queries' scale", query_scale, np.float32, batch, rows)
+            for each in (finish.query_norm, finish.key_norm):
+                require_shape("a head's norm", each and each.scale, np.float32, head_dim)
