@@ -10,6 +10,8 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from jsonargparse import Namespace
+
 from tidar_jax.cli.flags import PROMPTS_HELP, add_generation_flags, generation_options, load_model, model_parser
 from tidar_jax.cli.terminal import printable, waiting
 from tidar_jax.config.errors import InputError, require
@@ -22,6 +24,7 @@ if TYPE_CHECKING:
     from tidar_jax.decoding.result import Result, Update
 
 _WAITING = "Reading the prompt"
+_COMPILING = "Compiling for this machine. The result is kept, so the next run starts sooner.\n"
 
 
 def main(arguments: Sequence[str], prog: str | None) -> None:
@@ -38,7 +41,28 @@ def main(arguments: Sequence[str], prog: str | None) -> None:
     require(prompts or not flags.json, "--json needs --prompt or --prompts")
 
     options["one_off"] = bool(prompts)
-    model = load_model(flags)
+    with _saying_if_it_compiles():
+        _decode(load_model(flags), flags, prompts, options)
+
+
+@contextlib.contextmanager
+def _saying_if_it_compiles() -> Iterator[None]:
+    import jax.monitoring
+
+    notices = iter([_COMPILING])
+
+    def listen(event: str, **_: Any) -> None:
+        if event == "/jax/compilation_cache/cache_misses":
+            sys.stderr.writelines(notices)
+
+    jax.monitoring.register_event_listener(listen)
+    try:
+        yield
+    finally:
+        jax.monitoring.unregister_event_listener(listen)
+
+
+def _decode(model: "Model", flags: Namespace, prompts: list[Prompt], options: dict[str, Any]) -> None:
     if model.transformer.drafter is None and flags.method is None:
         print("This model has no drafter, so it decodes with ar, one token a pass.", file=sys.stderr)
     if flags.json:

@@ -66,7 +66,7 @@ def keep_compilations() -> None:
     """Cache compiled programs on disk, unless the user has told JAX where to."""
     if jax.config.jax_compilation_cache_dir is None:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "compiled"))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
 @functools.cache

@@ -4,8 +4,9 @@ No sum's order depends on the rows in a call, on the cores or on the vector regi
 """
 
 from tidar_jax.ops.cpu.attention import attend_tree
+from tidar_jax.ops.cpu.cache import append
 from tidar_jax.ops.cpu.compiler import fingerprint, target
 from tidar_jax.ops.cpu.projection import project
 from tidar_jax.ops.cpu.rows import elementwise, look_up, normalize
 
-__all__ = ["attend_tree", "elementwise", "fingerprint", "look_up", "normalize", "project", "target"]
+__all__ = ["append", "attend_tree", "elementwise", "fingerprint", "look_up", "normalize", "project", "target"]
