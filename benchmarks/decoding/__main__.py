@@ -1,91 +1,122 @@
-"""Decoding speed, interleaved prompt by prompt: our settings, transformers and llama.cpp.
+"""Our speed beside llama.cpp's and transformers', with the contestants taking turns prompt by prompt.
 
     python -m benchmarks.decoding PROMPTS.jsonl ...             # default settings against plain decoding
-    python -m benchmarks.decoding PROMPTS.jsonl --peers         # needs torch, transformers, gguf and llama-server
+    python -m benchmarks.decoding PROMPTS.jsonl --peers         # needs gguf, and llama-server on the PATH
+    python -m benchmarks.decoding PROMPTS.jsonl --peers F16 BF16+ngram 'F16 --flash-attn on'
     python -m benchmarks.decoding PROMPTS.jsonl --cases '{"method": "ar"}' '{"rows": 16}'
 
-A case is a JSON object of `generate`'s options, and may name a "model" and a "dtype". Times leave out prefill.
-`speed-up` is against our fastest unquantised `ar` of the same run. `limit` is against the passes a second that the
-memory's bandwidth allows with those weights, which only drafting can exceed. `same` counts outputs equal to the first
-case's.
+A case is a JSON object of `generate`'s options, and may name a "model" and a "dtype". A peer is F32, F16, BF16 or Q8_0,
+then +ngram or +draft (SmolLM2-135M as the draft model) if it is to draft, then any flags to override its settings.
+
+Decoding is timed from the first token to the last, and prefill up to the first token. `limit` is against the passes a
+second that the memory's bandwidth allows with those weights, which only drafting can exceed. `same` counts outputs
+equal to the first case's. Quantised weights are compared with quantised ones only.
 """
 
 import argparse
 import contextlib
+import itertools
 import json
+import re
+import shutil
+import tempfile
 import time
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+import tidar_jax
 from benchmarks.decoding import ours
-from benchmarks.decoding.contestant import BASE_MODEL, Contestant, Run, memory_bandwidth
+from benchmarks.decoding.contestant import BASE_MODEL, Contestant, Task, memory_bandwidth
+from benchmarks.decoding.report import Lap, Score, report
 from tidar_jax.text.files import read_rows
 from tidar_jax.text.prompts import prompt_of
 
-PLAIN_AND_DEFAULT = [{"model": BASE_MODEL, "method": "ar"}, {}]
-OTHER_DTYPES = [{**case, "dtype": dtype} for dtype in ("float32", "int8") for case in PLAIN_AND_DEFAULT]
-
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("files", nargs="+", help="prompt files, or random:N for 48 prompts of N random tokens")
-    parser.add_argument("--cases", nargs="+", type=json.loads)
-    parser.add_argument("--peers", action="store_true")
-    parser.add_argument("--limit", type=int, help="use only the first prompts of each file")
-    parser.add_argument("--context", type=int, default=0, help="put other prompts before each, up to this many tokens")
-    parser.add_argument("--max_new_tokens", type=int, default=128)
-    parser.add_argument("--batch_size", type=int, default=1, help="above 1, times are wall times, with prefill")
-    flags = parser.parse_args()
-    if flags.peers and (flags.batch_size > 1 or flags.context):
-        parser.error("--peers runs short prompts, one at a time")
+    flags = parse_flags()
+    new_tokens = 1 if flags.prefill else flags.max_new_tokens
+    task = Task(flags.model, new_tokens, flags.batch_size, flags.context, flags.prefill)
+    cases = flags.cases or usual_cases(task, flags.int8)
+    contestants = [ours.contestant(case, task) for case in cases]
+    model = ours.load(cases[0].get("model", task.model), cases[0].get("dtype"))
+    files = [(Path(name).name, read_prompts(name, model, task.context)[: flags.limit]) for name in flags.files]
 
-    cases = flags.cases or PLAIN_AND_DEFAULT + OTHER_DTYPES * flags.peers
-    contestants = [ours.contestant(case, flags.max_new_tokens, flags.batch_size) for case in cases]
     with contextlib.ExitStack() as cleanup:
-        if flags.peers:
-            from benchmarks.decoding import hugging_face, llama_cpp
+        if flags.peers is not None:
+            from benchmarks.decoding import llama_cpp
 
-            contestants += llama_cpp.contestants(flags.max_new_tokens, cleanup)
-            contestants += hugging_face.contestants(flags.max_new_tokens)
+            folder = flags.gguf or Path(cleanup.enter_context(tempfile.TemporaryDirectory()))
+            longest = max(len(prompt) for _, prompts in files for prompt in prompts)
+            peers = flags.peers or usual_peers(task, flags.int8)
+            contestants += [llama_cpp.contestant(peer, task, longest, folder, cleanup) for peer in peers]
+        if flags.transformers:
+            from benchmarks.decoding import hugging_face
+
+            contestants += hugging_face.contestants(task)
         bandwidth = memory_bandwidth()
         print(f"Memory is read at {bandwidth / 1e9:.1f} GB/s.")
-        for name in flags.files:
-            prompts = read_prompts(name, flags.context)[: flags.limit]
-            turns = [[prompt] for prompt in prompts] if flags.batch_size == 1 else [prompts]
-            print(f"\n{Path(name).name}, {len(prompts)} prompts")
-            report(contestants, race(contestants, turns), bandwidth)
+        for name, prompts in files:
+            print(f"\n{name}, {len(prompts)} prompts", flush=True)
+            report(race(contestants, prompts, task), task, bandwidth)
 
 
-def read_prompts(name: str, context: int) -> list[list[int]]:
-    model = ours.load(None, None)
+def parse_flags() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("files", nargs="+", help="prompt files, or random:N for 48 prompts of N random tokens")
+    parser.add_argument("--model", help="a Hugging Face model, in place of SmolLM2-135M and the bundled drafter")
+    parser.add_argument("--int8", action="store_true", help="the usual cases and peers with 8-bit weights")
+    parser.add_argument("--cases", nargs="+", type=json.loads)
+    parser.add_argument("--peers", nargs="*", help="run llama.cpp: as these peers, or as all the usual ones")
+    parser.add_argument("--gguf", type=Path, help="a folder that keeps llama.cpp's model files between runs")
+    parser.add_argument("--transformers", action="store_true", help="run transformers, which needs torch")
+    parser.add_argument("--limit", type=int, help="use only the first prompts of each file")
+    parser.add_argument("--context", type=int, default=0, help="put other prompts before each, up to this many tokens")
+    parser.add_argument("--prefill", action="store_true", help="time reading the prompts, and not decoding")
+    parser.add_argument("--max_new_tokens", type=int, default=128)
+    parser.add_argument("--batch_size", type=int, default=1)
+    flags = parser.parse_args()
+    if flags.batch_size > 1 and (flags.prefill or flags.transformers):
+        parser.error("--prefill and --transformers take one prompt at a time")
+    if flags.max_new_tokens < 2 and not flags.prefill:
+        parser.error("decoding is timed from the first token on, so --max_new_tokens must be at least 2")
+    if flags.peers is not None and not shutil.which("llama-server"):
+        parser.error("--peers needs llama-server on the PATH; docs/performance.md says how to build it")
+    for peer in flags.peers or ():
+        if not re.fullmatch(r"(F32|F16|BF16|Q8_0)(\+ngram|\+draft)?( .*)?", peer):
+            parser.error(f"there is no peer {peer}; see --help")
+    return flags
+
+
+def usual_cases(task: Task, int8: bool) -> list[dict[str, Any]]:
+    # Without the drafter, whose adapters would slow the baseline.
+    plain = {"model": task.model or BASE_MODEL, "method": "ar"}
+    cases = [plain] if task.model else [plain, {}]
+    return [case | {"dtype": "int8"} for case in cases] if int8 else cases
+
+
+def usual_peers(task: Task, int8: bool) -> list[str]:
+    drafts = [""] if task.times_prefill else ["", "+ngram"]
+    return [kind + draft for kind in (["Q8_0"] if int8 else ["F16", "BF16"]) for draft in drafts]
+
+
+def read_prompts(name: str, model: tidar_jax.Model, context: int) -> list[list[int]]:
     if name.startswith("random:"):
         return np.random.default_rng(0).integers(model.tokenizer.vocab_size, size=(48, int(name[7:]))).tolist()
     prompts = [model.encode(prompt_of(row)) for row in read_rows(Path(name))]
-    earlier = [token for prompt in prompts[::-1] for token in prompt][:context]
+    earlier = list(itertools.islice(itertools.cycle(itertools.chain(*prompts[::-1])), context))
     return [earlier[: max(0, context - len(prompt))] + prompt for prompt in prompts]
 
 
-def race(contestants: list[Contestant], turns: list[list[list[int]]]) -> list[list[Run]]:
-    runs: list[list[Run]] = [[] for _ in contestants]
-    for seed, prompts in enumerate(turns):
-        for contestant, collected in zip(contestants, runs, strict=True):
+def race(contestants: list[Contestant], prompts: list[list[int]], task: Task) -> list[Score]:
+    scores = [Score(contestant, []) for contestant in contestants]
+    for seed, start in enumerate(range(0, len(prompts), task.batch_size)):
+        batch = prompts[start : start + task.batch_size]
+        for contestant, laps in scores:
             time.sleep(0.05)  # the threads of the one before may still be spinning
-            collected += contestant.generate(prompts, seed)
-    return runs
-
-
-def report(contestants: list[Contestant], runs: list[list[Run]], bandwidth: float) -> None:
-    tokens = [sum(len(run.token_ids) for run in each) for each in runs]
-    speeds = [count / sum(run.seconds for run in each) for count, each in zip(tokens, runs, strict=True)]
-    plain = max((speed for speed, c in zip(speeds, contestants, strict=True) if c.is_baseline), default=np.nan)
-    print(f"{'T/NFE':>6}{'tokens/s':>10}{'speed-up':>10}{'limit':>7}{'same':>6}")
-    for contestant, each, count, speed in zip(contestants, runs, tokens, speeds, strict=True):
-        same = sum(a.token_ids == b.token_ids for a, b in zip(each, runs[0], strict=True))
-        per_pass, share = count / sum(run.passes for run in each), speed * contestant.weight_bytes / bandwidth
-        print(
-            f"{per_pass:>6.2f}{speed:>10.1f}{speed / plain:>10.2f}{share:>7.0%}{same:>6}  {contestant.name}", flush=True
-        )
+            laps.append(Lap.of(batch, contestant.generate(batch, seed), task))
+    return scores
 
 
 main()

@@ -9,20 +9,33 @@ from typing import NamedTuple
 import numpy as np
 
 BASE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-CORES = os.cpu_count() or 1
+CORES = os.process_cpu_count() or 1
 
 
-class Run(NamedTuple):
+class Task(NamedTuple):
+    model: str | None  # None is BASE_MODEL, with the bundled drafter on our side
+    new_tokens: int
+    batch_size: int
+    context: int
+    times_prefill: bool
+
+
+class Answer(NamedTuple):
+    """Prefill ends with the first token, and decoding is all that follows it."""
+
     token_ids: list[int]
-    passes: float
-    seconds: float
+    passes: int  # of decoding
+    prefill_seconds: float
+    decode_seconds: float
 
 
 class Contestant(NamedTuple):
-    name: str
+    family: str
+    variant: str
+    is_quantised: bool
     weight_bytes: int
-    generate: Callable[[list[list[int]], int], list[Run]]  # from prompts and a seed
-    is_baseline: bool = False
+    generate: Callable[[list[list[int]], int], list[Answer]]  # from one batch of prompts and a seed
+    is_our_ar: bool = False
 
 
 def memory_bandwidth() -> float:

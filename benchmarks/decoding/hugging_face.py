@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import transformers
 
-from benchmarks.decoding.contestant import BASE_MODEL, Contestant, Run
+from benchmarks.decoding.contestant import BASE_MODEL, Answer, Contestant, Task
 
 
 class _Stopwatch(transformers.generation.BaseStreamer):
@@ -23,19 +23,18 @@ class _Stopwatch(transformers.generation.BaseStreamer):
         pass
 
 
-def contestants(new_tokens: int) -> list[Contestant]:
-    def generate(model: Any, lookup: int | None, prompts: list[list[int]], seed: int) -> list[Run]:
+def contestants(task: Task) -> list[Contestant]:
+    def generate(model: Any, lookup: int | None, prompts: list[list[int]], seed: int) -> list[Answer]:
         stopwatch, ids = _Stopwatch(), torch.tensor(prompts)
-        options = {"max_new_tokens": new_tokens, "do_sample": False, "prompt_lookup_num_tokens": lookup}
+        options = {"max_new_tokens": task.new_tokens, "do_sample": False, "prompt_lookup_num_tokens": lookup}
         output = model.generate(ids, attention_mask=torch.ones_like(ids), streamer=stopwatch, **options)
-        # The pass that reads the prompt is not timed, though its tokens count.
-        passes, seconds = len(stopwatch.times) - 1, stopwatch.times[-1] - stopwatch.times[1]
-        return [Run(output[0, ids.shape[1] :].tolist(), passes, seconds)]
+        start, first, end = stopwatch.times[0], stopwatch.times[1], stopwatch.times[-1]
+        return [Answer(output[0, ids.shape[1] :].tolist(), len(stopwatch.times) - 2, first - start, end - first)]
 
     listed = []
     for dtype in ("float32", "bfloat16"):
-        model = transformers.AutoModelForCausalLM.from_pretrained(BASE_MODEL, dtype=dtype)
+        model = transformers.AutoModelForCausalLM.from_pretrained(task.model or BASE_MODEL, dtype=dtype)
         for lookup in (None, 10):
-            name = f"transformers {dtype}{', prompt lookup' * bool(lookup)}"
-            listed.append(Contestant(name, model.get_memory_footprint(), functools.partial(generate, model, lookup)))
+            variant, run = dtype + "+lookup" * bool(lookup), functools.partial(generate, model, lookup)
+            listed.append(Contestant("transformers", variant, False, model.get_memory_footprint(), run))
     return listed

@@ -1,9 +1,9 @@
-"""llama.cpp's `llama-server` on loopback, plain and with its n-gram drafts, on a model converted here."""
+"""llama.cpp's `llama-server` on loopback, at the best settings found for each kind of task."""
 
 import contextlib
-import functools
 import http.client
 import json
+import os
 import socket
 import subprocess
 import tempfile
@@ -11,86 +11,68 @@ import time
 from pathlib import Path
 from typing import Any
 
-import gguf
-import numpy as np
+from benchmarks.decoding.contestant import BASE_MODEL, CORES, Answer, Contestant, Task
+from benchmarks.decoding.gguf_files import converted
 
-from benchmarks.decoding.contestant import BASE_MODEL, CORES, Contestant, Run
-from tidar_jax.storage.hf_config import read_config
-from tidar_jax.storage.hub import local_folder
-from tidar_jax.storage.tensors import open_tensors
-from tidar_jax.text.files import read_json
-from tidar_jax.text.tokenizer import Tokenizer
-
-_NGRAM = ["--spec-type", "ngram-simple", "--spec-ngram-simple-size-n", "3", "--spec-ngram-simple-size-m", "4"]
+_NGRAM = "--spec-type ngram-simple --spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 4"
+_DRAFT_MODEL = "--spec-type draft-simple --spec-draft-n-max 3"
 
 
-def contestants(new_tokens: int, cleanup: contextlib.ExitStack) -> list[Contestant]:
-    def generate(port: int, prompts: list[list[int]], seed: int) -> list[Run]:
-        request = {"prompt": prompts[0], "n_predict": new_tokens, "top_k": 1, "temperature": 0, "return_tokens": True}
-        answer = _ask(port, "/completion", request)
-        tokens, timings = answer["tokens"], answer["timings"]
-        return [Run(tokens, len(tokens) - timings.get("draft_n_accepted", 0), timings["predicted_ms"] / 1000)]
+def contestant(peer: str, task: Task, longest: int, folder: Path, cleanup: contextlib.ExitStack) -> Contestant:
+    """`peer` is as in "F16+ngram --flash-attn on", and `longest` is the most tokens in a prompt."""
+    name, *overrides = peer.split()
+    kind, _, drafts = name.partition("+")
+    path, options = converted(task.model or BASE_MODEL, kind, folder), _settings(task, longest).split()
+    if drafts == "ngram":
+        options += _NGRAM.split()
+    elif drafts == "draft":
+        options += [*_DRAFT_MODEL.split(), "--spec-draft-model", str(converted(BASE_MODEL, "Q8_0", folder))]
+    port = _serve(["--model", str(path), *options, *overrides], cleanup)
 
-    folder, listed = Path(cleanup.enter_context(tempfile.TemporaryDirectory())), []
-    for kind in ("F32", "F16", "Q8_0"):
-        path = _convert(folder / f"{kind}.gguf", gguf.GGMLQuantizationType[kind])
-        for drafting in ([], _NGRAM):
-            name, port = f"llama.cpp {kind}{', n-gram drafts' * bool(drafting)}", _serve(path, drafting, cleanup)
-            listed.append(Contestant(name, path.stat().st_size, functools.partial(generate, port)))
-    return listed
+    def generate(prompts: list[list[int]], seed: int) -> list[Answer]:
+        request = {"prompt": prompts, "n_predict": task.new_tokens, "return_tokens": True}
+        greedy = {"samplers": ["top_k"], "top_k": 1, "temperature": 0}
+        # Where prefill is not timed, its cache only shortens the wait.
+        replies = _ask(port, "/completion", request | greedy | {"cache_prompt": not task.times_prefill})
+        return [_answer(reply, task) for reply in (replies if isinstance(replies, list) else [replies])]
+
+    return Contestant("llama.cpp", peer, kind == "Q8_0", path.stat().st_size, generate)
 
 
-def _serve(path: Path, options: list[str], cleanup: contextlib.ExitStack) -> int:
+def _settings(task: Task, longest: int) -> str:
+    slots, room = task.batch_size, longest + task.new_tokens + 32  # and some for a draft
+    # One logical batch holds every prompt, so that all slots start decoding together, as our rows do.
+    sizes = f"--parallel {slots} --ctx-size {slots * room} --batch-size {max(2048, slots * room)}"
+    return f"{sizes} --threads {CORES} --cache-ram 0"
+
+
+def _answer(reply: dict[str, Any], task: Task) -> Answer:
+    if "error" in reply:
+        raise SystemExit(f"llama-server: {reply['error']['message']}")
+    tokens, timings = reply["tokens"], reply["timings"]
+    if task.times_prefill and timings["cache_n"]:
+        raise SystemExit("llama-server took part of a timed prompt from its cache")
+    passes = len(tokens) - 1 - timings.get("draft_n_accepted", 0)
+    return Answer(tokens, passes, timings["prompt_ms"] / 1000, timings["predicted_ms"] / 1000)
+
+
+def _serve(options: list[str], cleanup: contextlib.ExitStack) -> int:
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    settings = f"--host 127.0.0.1 --port {port} --threads {CORES} --ctx-size 2048 --parallel 1 --log-disable"
-    server = cleanup.enter_context(subprocess.Popen(["llama-server", "--model", path, *settings.split(), *options]))
+    command = ["llama-server", *options, "--host", "127.0.0.1", "--port", str(port), "--offline"]
+    log = cleanup.enter_context(tempfile.TemporaryFile("w+"))  # noqa: SIM115
+    server = cleanup.enter_context(subprocess.Popen(command, stdout=log, stderr=log, env=os.environ))
     cleanup.callback(server.terminate)
     while server.poll() is None:
         with contextlib.suppress(OSError):
             if _ask(port, "/health").get("status") == "ok":
                 return port
         time.sleep(0.1)
-    raise SystemExit(f"llama-server ended with status {server.returncode}")
+    log.seek(0)
+    raise SystemExit(f"{log.read()}llama-server ended with status {server.returncode}")
 
 
 def _ask(port: int, path: str, request: dict[str, Any] | None = None) -> Any:
     with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
         connection.request("POST" if request else "GET", path, json.dumps(request) if request else None)
         return json.load(connection.getresponse())
-
-
-def _convert(path: Path, kind: gguf.GGMLQuantizationType) -> Path:
-    source = local_folder(BASE_MODEL)
-    config, writer = read_config(source), gguf.GGUFWriter(path, "llama")
-    writer.add_context_length(config.context)
-    writer.add_embedding_length(config.width)
-    writer.add_feed_forward_length(config.mlp_width)
-    writer.add_block_count(config.layers)
-    writer.add_head_count(config.heads)
-    writer.add_head_count_kv(config.kv_heads)
-    writer.add_layer_norm_rms_eps(config.norm_eps)
-    writer.add_rope_freq_base(config.rope.theta)
-
-    bpe = read_json(source / "tokenizer.json")["model"]
-    writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("smollm")
-    writer.add_token_list(sorted(bpe["vocab"], key=bpe["vocab"].get))
-    writer.add_token_merges(bpe["merges"])
-    writer.add_eos_token_id(Tokenizer(source).eos_ids[0])
-
-    names, tensors = (
-        gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.layers),
-        open_tensors(source / "model.safetensors"),
-    )
-    for name in tensors.keys():  # noqa: SIM118  (not a dict)
-        tensor = tensors.get_tensor(name).astype(np.float32)
-        if name.endswith(("q_proj.weight", "k_proj.weight")):  # its RoPE turns neighbours, and not a head's two halves
-            tensor = tensor.reshape(-1, 2, config.head_dim // 2, config.width).swapaxes(1, 2).reshape(tensor.shape)
-        stored = kind if tensor.ndim == 2 else gguf.GGMLQuantizationType.F32
-        writer.add_tensor(names.get_name(name, [".weight"]), gguf.quantize(tensor, stored), raw_dtype=stored)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    return path

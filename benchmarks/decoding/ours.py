@@ -2,34 +2,30 @@
 
 import functools
 import json
-import time
 from typing import Any
 
 import jax
 
 import tidar_jax
-from benchmarks.decoding.contestant import Contestant, Run
+from benchmarks.decoding.contestant import Answer, Contestant, Task
+
+FAMILY = "tidar-jax"
 
 
 @functools.cache
-def load(model: str | None, dtype: Any) -> "tidar_jax.Model":
+def load(model: str | None, dtype: Any) -> tidar_jax.Model:
     return tidar_jax.load(model, dtype=dtype)
 
 
-def contestant(case: dict[str, Any], new_tokens: int, batch_size: int) -> Contestant:
-    options = dict(case, max_new_tokens=new_tokens, batch_size=batch_size)
-    model = load(options.pop("model", None), options.pop("dtype", None))
+def contestant(case: dict[str, Any], task: Task) -> Contestant:
+    options = dict(case, max_new_tokens=task.new_tokens, batch_size=task.batch_size)
+    model = load(options.pop("model", task.model), options.pop("dtype", None))
 
-    def generate(prompts: list[list[int]], seed: int) -> list[Run]:
-        if batch_size == 1:
-            [result] = model.generate(prompts, seed=seed, **options)
-            return [Run(result.token_ids, result.forwards, result.decode_seconds)]
-        next(model.updates(prompts, seed=seed, **options))  # compiles
-        started = time.perf_counter()
+    def generate(prompts: list[list[int]], seed: int) -> list[Answer]:
+        # Each call starts from an empty cache, so a prompt that has a call to itself is read whole.
         results = model.generate(prompts, seed=seed, **options)
-        each = (time.perf_counter() - started) / len(results)
-        return [Run(result.token_ids, result.forwards, each) for result in results]
+        return [Answer(r.token_ids, r.forwards - 1, r.prefill_seconds, r.decode_seconds) for r in results]
 
-    weight_bytes = sum(x.nbytes for x in jax.tree.leaves(model.params["params"]))
-    is_baseline = case.get("method") == "ar" and case.get("dtype") != "int8"
-    return Contestant(f"tidar-jax {json.dumps(case)}", weight_bytes, generate, is_baseline)
+    weight_bytes = sum(x.nbytes for x in jax.tree.leaves(model.params))
+    is_int8, is_ar = case.get("dtype") == "int8", case.get("method") == "ar"
+    return Contestant(FAMILY, json.dumps(case), is_int8, weight_bytes, generate, is_ar)
