@@ -2,7 +2,7 @@
 
     python -m benchmarks.decoding PROMPTS.jsonl ...             # default settings against plain decoding
     python -m benchmarks.decoding PROMPTS.jsonl --peers         # needs gguf, and llama-server on the PATH
-    python -m benchmarks.decoding PROMPTS.jsonl --peers F16 BF16+ngram 'F16 --flash-attn on'
+    python -m benchmarks.decoding PROMPTS.jsonl --peers F16 BF16+ngram 'F16 --flash-attn off'
     python -m benchmarks.decoding PROMPTS.jsonl --cases '{"method": "ar"}' '{"rows": 16}'
 
 A case is a JSON object of `generate`'s options, and may name a "model" and a "dtype". A peer is F32, F16, BF16 or Q8_0,

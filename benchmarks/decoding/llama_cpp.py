@@ -16,10 +16,12 @@ from benchmarks.decoding.gguf_files import converted
 
 _NGRAM = "--spec-type ngram-simple --spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 4"
 _DRAFT_MODEL = "--spec-type draft-simple --spec-draft-n-max 3"
+# Weights in huge pages, as ours are (it must not map the file for that), and each thread kept on its core.
+_ENVIRONMENT = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1", "OMP_PROC_BIND": "true"}
 
 
 def contestant(peer: str, task: Task, longest: int, folder: Path, cleanup: contextlib.ExitStack) -> Contestant:
-    """`peer` is as in "F16+ngram --flash-attn on", and `longest` is the most tokens in a prompt."""
+    """`peer` is as in "F16+ngram --flash-attn off", and `longest` is the most tokens in a prompt."""
     name, *overrides = peer.split()
     kind, _, drafts = name.partition("+")
     path, options = converted(task.model or BASE_MODEL, kind, folder), _settings(task, longest).split()
@@ -43,7 +45,9 @@ def _settings(task: Task, longest: int) -> str:
     slots, room = task.batch_size, longest + task.new_tokens + 32  # and some for a draft
     # One logical batch holds every prompt, so that all slots start decoding together, as our rows do.
     sizes = f"--parallel {slots} --ctx-size {slots * room} --batch-size {max(2048, slots * room)}"
-    return f"{sizes} --threads {CORES} --cache-ram 0"
+    # Its flash attention is the faster, except for few queries on a long cache.
+    flash = "off" if longest >= 2000 and not task.times_prefill else "on"
+    return f"{sizes} --threads {CORES} --load-mode none --cache-ram 0 --flash-attn {flash} --ubatch-size 128"
 
 
 def _answer(reply: dict[str, Any], task: Task) -> Answer:
@@ -61,7 +65,7 @@ def _serve(options: list[str], cleanup: contextlib.ExitStack) -> int:
         port = free.getsockname()[1]
     command = ["llama-server", *options, "--host", "127.0.0.1", "--port", str(port), "--offline"]
     log = cleanup.enter_context(tempfile.TemporaryFile("w+"))  # noqa: SIM115
-    server = cleanup.enter_context(subprocess.Popen(command, stdout=log, stderr=log, env=os.environ))
+    server = cleanup.enter_context(subprocess.Popen(command, stdout=log, stderr=log, env=_ENVIRONMENT | os.environ))
     cleanup.callback(server.terminate)
     while server.poll() is None:
         with contextlib.suppress(OSError):
