@@ -1,7 +1,6 @@
 """tidar-jax, through `generate`."""
 
 import functools
-import json
 from typing import Any
 
 import jax
@@ -28,4 +27,5 @@ def contestant(case: dict[str, Any], task: Task) -> Contestant:
 
     weight_bytes = sum(x.nbytes for x in jax.tree.leaves(model.params))
     is_int8, is_ar = case.get("dtype") == "int8", case.get("method") == "ar"
-    return Contestant(FAMILY, json.dumps(case), is_int8, weight_bytes, generate, is_ar)
+    variant = " ".join(f"{key}={str(value).rpartition('/')[2]}" for key, value in case.items()) or "default"
+    return Contestant(FAMILY, variant, is_int8, weight_bytes, generate, is_ar)
