@@ -9,7 +9,7 @@ import pytest
 import tiny
 
 import tidar_jax
-from tidar_jax.decoding import loop, row_cost
+from tidar_jax.decoding import loop, pricing
 from tidar_jax.decoding.state import Draft
 
 os.environ["HF_DATASETS_OFFLINE"] = "1"  # or reading a local file reports it to the library's makers
@@ -37,8 +37,26 @@ def steady_device(tmp_path_factory):
     """Fixed costs for `adaptive` to plan with, so that no test depends on a clock."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
-        patch.setattr(row_cost, "_measure", lambda model, params: row_cost.RowCosts([1.0] * 6 + [2.0, 4.0], [0.0] * 8))
+        patch.setattr(pricing, "_time_passes", made_up_times)
         yield
+
+
+def made_up_times(params, decoder, requests, batch, context):
+    """Up to 32 rows are free. No real pass is this quick, so none shows that the machine was busy."""
+    return {rows: 1e-9 * max(batch * rows / 32, 1) for rows in decoder.budgets}
+
+
+@pytest.fixture
+def priced(monkeypatch, tmp_path):
+    """`priced({rows: seconds})` gives `adaptive` those budgets and times, and returns the folder that keeps them."""
+
+    def price(seconds):
+        monkeypatch.setattr(pricing, "_known", {})
+        monkeypatch.setattr(pricing, "cache_folder", lambda: tmp_path)
+        monkeypatch.setattr(pricing, "search", lambda *_: dict(seconds))
+        return tmp_path
+
+    return price
 
 
 @pytest.fixture(scope="session")
@@ -48,7 +66,8 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def base(folder):
-    return tidar_jax.load(folder, dtype="float32")
+    """On XLA's reference, whose weights are plain arrays."""
+    return tidar_jax.load(folder, dtype="float32", attention="xla")
 
 
 @pytest.fixture(scope="session")

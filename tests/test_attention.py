@@ -23,7 +23,7 @@ from tidar_jax.model.sharding import make_mesh
 MOSAIC, TRITON = (pytest.param(name, marks=getattr(pytest.mark, name)) for name in ("mosaic", "triton"))
 DECODERS = {
     "xla": jax.jit(functools.partial(attend, "xla", "gpu")),
-    "xla for CPUs": jax.jit(functools.partial(attend, "xla", "cpu")),
+    "cpu": jax.jit(functools.partial(attend, "cpu", "cpu")),
     "mosaic": interpreters.mosaic,
     "triton": interpreters.triton,
 }
@@ -31,7 +31,7 @@ DECODERS = {
 
 def dtype_for(backend, dtype):
     """Triton's interpreter has no bfloat16."""
-    return "float32" if backend.startswith("xla") else "float16" if backend == "triton" else dtype
+    return "float32" if backend.startswith(("xla", "cpu")) else "float16" if backend == "triton" else dtype
 
 
 def assert_output(actual, inputs):
@@ -57,7 +57,7 @@ def assert_gradients(actual, inputs):
         np.testing.assert_allclose(got, expected, rtol=0, atol=tolerance * abs(expected).max(), equal_nan=False)
 
 
-@pytest.mark.parametrize("backend", ["xla", "xla for CPUs", MOSAIC, TRITON])
+@pytest.mark.parametrize("backend", ["xla", "cpu", MOSAIC, TRITON])
 @pytest.mark.parametrize(
     ("heads", "rows", "lengths", "capacity", "dtype", "causal"),
     [
@@ -73,9 +73,9 @@ def test_decoding(backend, heads, rows, lengths, capacity, dtype, causal):
 
 
 @pytest.mark.parametrize(("rows", "lengths"), [(1, [2048]), (5, [0, 1023, 1025, 2304]), (40, [1100]), (2, [900])])
-def test_a_cpu_reads_a_long_cache_in_two_sizes_of_tile(rows, lengths):
+def test_a_cpu_reads_a_long_cache(rows, lengths):
     inputs = tree_inputs(Heads(2, 3, 16), rows, lengths, 2304, "float32")
-    assert_output(DECODERS["xla for CPUs"](*inputs), inputs)
+    assert_output(DECODERS["cpu"](*inputs), inputs)
 
 
 @pytest.mark.parametrize("backend", [MOSAIC, TRITON])

@@ -136,7 +136,7 @@ def test_the_tiny_config_trains_and_decodes(tmp_path):
         return subprocess.run([sys.executable, *arguments], cwd=ROOT, capture_output=True, text=True, check=True).stdout
 
     report = run("train.py", "--config", "configs/tiny.yaml", "--output_dir", tmp_path, "--evaluation.compare", "true")
-    assert "Outputs match in float32 on 2 of 2 unseen prompts" in report
+    assert "Outputs match in bfloat16 on 2 of 2 unseen prompts" in report
     losses = [json.loads(line)["loss"] for line in (tmp_path / "metrics.jsonl").read_text().splitlines()]
     assert len(losses) == 60 and losses[-1] < 0.7 * losses[0]
     assert len(list((tmp_path / "checkpoints").iterdir())) == 3

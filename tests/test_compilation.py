@@ -1,6 +1,5 @@
 """What the compiler is asked for, and what it makes."""
 
-import platform
 import re
 
 import jax
@@ -9,12 +8,11 @@ import tiny
 
 import tidar_jax
 from tidar_jax.config.decoding import GenerationConfig
-from tidar_jax.decoding import decoder, loop, reader
-from tidar_jax.decoding.budget import PassCost
+from tidar_jax.decoding import loop, reader
 from tidar_jax.decoding.sampling import Sampling
 from tidar_jax.decoding.state import idle_state
 from tidar_jax.decoding.step import advance
-from tidar_jax.model.execution import Execution
+from tidar_jax.model.cache import Cache
 
 
 @pytest.fixture
@@ -42,8 +40,8 @@ def test_new_prompts_and_settings_compile_nothing(model, compilations, method):
     assert len(compilations) == 1  # the listener does hear
 
 
-def test_an_answer_does_not_stall_to_compile_when_drafting_rests(model, compilations, monkeypatch):
-    monkeypatch.setattr(decoder, "choose_budgets", lambda *_, **__: {1: PassCost(1, 0), 4: PassCost(3, 0)})
+def test_an_answer_does_not_stall_to_compile_when_drafting_rests(model, compilations, priced):
+    priced({1: 1, 4: 3})
     updates = tiny.reciting(model, list(range(3, 60))).updates([[3]], max_new_tokens=60, plain_drafts=True)
     next(updates)
     compilations.clear()
@@ -64,33 +62,32 @@ def test_nothing_compiles_while_the_clock_runs(model, compilations, monkeypatch)
     assert counts[0] == counts[-1] > 0
 
 
+@pytest.mark.parametrize("on_kernels", [False, True])
 @pytest.mark.parametrize("program", ["ar", "adaptive", "prefill"])
-def test_the_cache_is_updated_in_place(model, program):
+def test_the_cache_is_updated_in_place(model, program, on_kernels):
+    model = model.on_cpu_kernels() if on_kernels else model
     options = {"rows": 8} if program == "adaptive" else {"method": "ar"}
     state = idle_state(model.decoder(**options), Sampling.create(GenerationConfig()), 1, 512)
+    state = state.replace(cache=Cache.empty(model.transformer, 1, 512))
     if program == "prefill":
         lowered = reader._read.lower(model.params, model.transformer, state.cache, state.history.tokens[0], 0, 1, 32)
     else:
-        lowered = advance.lower(model.params, state, 1, 1, (1,) if program == "ar" else (1, 4, 8))
+        lowered = advance.lower(model.params, state, 1, 1, (1,) if program == "ar" else (1, 8))
     operations = re.findall(r"= f32\[1,2,512,16\]\S* ([\w-]+)\(", lowered.compile().as_text())
     assert operations and "copy" not in operations
 
 
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="measured on x86 only")
-@pytest.mark.parametrize("rows", [1, 3, 20, 272])
-def test_a_cpu_reads_bfloat16_weights_without_widening_them(rows):
-    execution = Execution("cpu", "bfloat16")
-
-    def repeat(weights, tokens):
-        def once(_, tokens):
-            return execution.matmul(execution.look_up(weights, tokens), weights).argmax(-1)
-
-        return jax.lax.fori_loop(0, tokens[0], once, tokens)
-
-    shapes = jax.ShapeDtypeStruct((8192, 4096), "bfloat16"), jax.ShapeDtypeStruct((rows,), "int32")
-    assert jax.jit(repeat).lower(*shapes).compile().memory_analysis().temp_size_in_bytes < 8192 * 4096
+def test_the_cpu_kernels_read_their_weights_where_they_lie(folder):
+    model = tidar_jax.load(folder)
+    state = tidar_jax.prefill(model.params, model.decoder(), [[5]])
+    weights = {f"u32[{','.join(map(str, x.shape))}]" for x in jax.tree.leaves(model.params) if x.dtype == "uint32"}
+    program = advance.lower(model.params, state, 1, 1, (1,)).compile().as_text()
+    made = re.findall(r"= (\w+\[[\d,]*\])\S* ([\w-]+)\(", program)
+    assert {operation for shape, operation in made if shape in weights} == {"parameter", "get-tuple-element"}
 
 
-def test_a_cpu_widens_float16_weights_once(folder, base):
-    held, exact = (model.params["params"]["embedding"] for model in (tidar_jax.load(folder, dtype="float16"), base))
-    assert held.dtype == "float32" and (held == exact.astype("float16")).all() and (held != exact).any()
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_xla_on_a_cpu_widens_16_bit_weights_once(folder, base, dtype):
+    narrow = tidar_jax.load(folder, dtype=dtype, attention="xla")
+    held, exact = (model.params["params"]["embedding"] for model in (narrow, base))
+    assert held.dtype == "float32" and (held == exact.astype(dtype)).all() and (held != exact).any()

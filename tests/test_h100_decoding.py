@@ -11,11 +11,11 @@ from h100 import on_h100
 from tidar_jax.config.decoding import GenerationConfig
 from tidar_jax.config.model import DrafterConfig
 from tidar_jax.config.shapes import QWEN3_8B
-from tidar_jax.decoding.budget import PassCost
 from tidar_jax.decoding.decoder import Decoder
 from tidar_jax.decoding.sampling import Sampling
 from tidar_jax.decoding.state import idle_state
 from tidar_jax.decoding.step import advance
+from tidar_jax.model.cache import Cache
 from tidar_jax.model.execution import Execution
 from tidar_jax.model.packing import pack
 from tidar_jax.model.transformer import Transformer
@@ -26,13 +26,13 @@ VOCAB = 151669
 def compile_loop(layers, budgets, capacity, dump, attention="mosaic"):
     config = dataclasses.replace(QWEN3_8B, layers=layers)
     model = Transformer(config, DrafterConfig(block_size=8), Execution("gpu", "bfloat16", attention))
-    costs = tuple(PassCost(1 + rows / 640, 0) for rows in budgets if len(budgets) > 1)
-    decoder = Decoder(model, VOCAB, (151645,), "adaptive", 8, budgets, plain_drafts=False, costs=costs)
+    decoder = Decoder(model, VOCAB, (151645,), "adaptive", 8, budgets, plain_drafts=False)
 
     def build():
         params = Transformer(config, model.drafter).random_params(jax.random.key(0))
         params = pack(jax.tree.map(lambda x: x.astype("bfloat16") if x.ndim == 2 else x, params), model.execution)
-        return params, idle_state(decoder, Sampling.create(GenerationConfig()), 1, capacity), jnp.int32(1)
+        state = idle_state(decoder, Sampling.create(GenerationConfig()), 1, capacity)
+        return params, state.replace(cache=Cache.empty(model, 1, capacity)), jnp.int32(1)
 
     params, state, passes = on_h100(jax.eval_shape(build))
     return advance.lower(params, state, passes, passes, budgets).compile({"xla_dump_to": str(dump)}), state

@@ -11,6 +11,11 @@ import tidar_jax
 from tidar_jax.config.decoding import GenerationConfig
 
 
+@pytest.fixture(scope="module")
+def kernels(model):
+    return model.on_cpu_kernels()
+
+
 def random_case(seed):
     generator = np.random.default_rng(seed)
     options = {"max_new_tokens": int(generator.integers(1, 40)), "seed": seed}
@@ -48,6 +53,15 @@ def test_own_drafts_give_the_base_models_ids(base, model, how):
         assert plain.tokens_per_pass == [1] * len(plain.token_ids)
         saved += plain.forwards - result.forwards
     assert saved > 0
+
+
+@pytest.mark.parametrize("how", [{"method": "ar"}, {"method": "unanchored"}, {"batch_size": 3}], ids=str)
+def test_the_cpu_kernels_give_the_references_ids(base, kernels, how):
+    for seed in range(12):
+        (prompt, options), other = random_case(seed), random_case(seed + 1)[0]
+        results = kernels.generate([prompt, other, [4]], **{"batch_size": 1, **how}, **options)
+        for result, plain in zip(results, base.generate([prompt, other, [4]], batch_size=1, **options), strict=True):
+            assert_same(result, plain)
 
 
 @pytest.mark.parametrize("how", [{"method": "anchor_bss"}, {"rows": 11}], ids=str)
@@ -140,8 +154,7 @@ def test_the_functional_core_matches_generate_and_donates_its_state(model):
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_in_16_bits_each_token_is_within_rounding_of_the_best(folder, base, dtype):
     prompt = [5, 6, 7]
-    tokens = (
-        tiny.with_drafter(tidar_jax.load(folder, dtype=dtype)).generate(prompt, rows=8, max_new_tokens=30).token_ids
-    )
+    narrow = tiny.with_drafter(tidar_jax.load(folder, dtype=dtype, attention="xla")).on_cpu_kernels()
+    tokens = narrow.generate(prompt, rows=8, max_new_tokens=30).token_ids
     logits = tiny.causal_logits(base, prompt + tokens)[len(prompt) - 1 : -1, : tiny.VOCAB]
     assert (logits.max(-1) - logits[np.arange(len(tokens)), tokens]).max() < 0.02 * np.abs(logits).max()

@@ -32,7 +32,7 @@ def choose_kernel(backend: AttentionBackend, dtype: str, cuda_capability: float)
         require(jax.__version_info__ >= (0, 11, 2), f"{needs} jax 0.11.2 or newer, not {jax.__version__}")
     else:
         require(cuda_capability >= 8, f"{needs} an NVIDIA GPU from Ampere on (A100, L4), and this is {kind}")
-        require(importlib.util.find_spec("jax_triton"), f"{needs} Python 3.12 and the extra: tidar-jax[triton]")
+        require(importlib.util.find_spec("jax_triton"), f"{needs} the extra tidar-jax[triton]")
     return backend
 
 

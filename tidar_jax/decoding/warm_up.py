@@ -40,15 +40,15 @@ def compiling(params: Params, state: State, budgets: Sequence[int]) -> Iterator[
 
 
 def warm_up_passes(params: Params, state: State, rows: int) -> State:
-    """Run the passes that may come next, with every request paused. Of a draft, only the anchor outlasts that."""
+    """Run the passes that may come next, with every request paused."""
     decoder = state.decoder
     for together in map(decoder.compiled_with, (rows,) if decoder.is_brief else decoder.budgets):
         if (name := _name(params, state, together)) not in _warm:
-            status = np.array(state.history.status)
+            status, draft = jax.tree.map(np.array, (state.history.status, state.draft))
             state = state.with_status(np.full_like(status, Status.IDLE))
             for budget in together:
                 state = jax.block_until_ready(advance(params, state, 1, budget, together)[0])
-            state = state.with_status(status)
+            state = state.with_status(status).replace(draft=jax.device_put(draft))
             _warm.add(name)
     return state
 

@@ -5,7 +5,7 @@ An axis of the mesh that does not divide a dimension leaves it whole.
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
@@ -13,8 +13,6 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Shaped
 
 from tidar_jax.config.mesh import AXES, BATCH_AXES, FSDP_AXIS, TENSOR_AXIS, MeshConfig
-
-T = TypeVar("T")
 
 # By the end of a matrix's name: what splits its outputs and its inputs. Every device has all other weights whole.
 _MATRICES = {
@@ -40,7 +38,7 @@ def has_mesh() -> bool:
     return not jax.sharding.get_abstract_mesh().empty
 
 
-def each_on(mesh: Mesh | None, items: Iterator[T]) -> Iterator[T]:
+def each_on[T](mesh: Mesh | None, items: Iterator[T]) -> Iterator[T]:
     """Sets the mesh while each item is made, and not while the caller has it. No item may be None."""
     while True:
         with jax.set_mesh(mesh):

@@ -99,13 +99,13 @@ def transpose(rows: list[Value]) -> list[Value]:
 
 
 def exp(x: Value) -> Value:
-    """As 2^n * exp(r), to about an ulp. It is 0 below -87, and goes no higher than exp(88)."""
-    bounded = minimum(maximum(x, -87), 88)
-    shifted = fma(bounded, math.log2(math.e), _ROUNDER)
+    """As 2^n * exp(r), to about an ulp. It is 0 below -87, and infinite above 88."""
+    shifted = fma(x, math.log2(math.e), _ROUNDER)
     n = shifted - _ROUNDER
-    r = fma(n, -_LN_2[1], fma(n, -_LN_2[0], bounded))
+    r = fma(n, -_LN_2[1], fma(n, -_LN_2[0], x))
     series = functools.reduce(lambda tail, k: fma(tail, r, 1 / math.factorial(k)), range(6, -1, -1), vector(1 / 5040))
-    return where(x < -87, 0, series * ((shifted.bits_as(INTS) + 127) << 23).bits_as(FLOATS))
+    power = ((shifted.bits_as(INTS) + 127) << 23).bits_as(FLOATS)
+    return where(x < -87, 0, where(x > 88, math.inf, series * power))
 
 
 def normalized(x: Tensor, norm: Any) -> Iterator[tuple[Span, Value]]:
