@@ -5,7 +5,6 @@ import json
 
 import pytest
 import tiny
-import tokenizers
 
 from tidar_jax import InputError
 from tidar_jax.data.documents import RowEncoder
@@ -41,16 +40,14 @@ def chat(*contents):
 @pytest.fixture
 def encode(tmp_path):
     def encode(row, template=tiny.CHAT_TEMPLATE, *, bos=True, args=None, columns=None, length=64, skip=False):
-        tiny.write_tokenizer(tmp_path)
+        tiny.write_tokenizer(tmp_path, adds_bos=bos)
         settings = {"bos_token": "<s>" if bos else None, "eos_token": "</s>", "chat_template": template}
         (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
         tokenizer = Tokenizer(tmp_path)
-        if not bos:
-            tokenizer.backend.post_processor = tokenizers.processors.ByteLevel(trim_offsets=False)
         example = RowEncoder(tokenizer, args or {}, columns or {}, length, skip, True)(Row(row, "rows, line 7"))
 
         def text(tokens):
-            return tokenizer.backend.decode(tokens, skip_special_tokens=False)
+            return tokenizer.decode(tokens, skip_special_tokens=False)
 
         def shown(document):
             pairs = zip(*document, strict=True)

@@ -11,7 +11,7 @@ from tidar_jax.text.tokenizer import Tokenizer
 
 def test_chat_and_raw_prompts_have_one_bos(base):
     def text(prompt, **options):
-        return base.tokenizer.backend.decode(base.encode(prompt, **options), skip_special_tokens=False)
+        return base.tokenizer.decode(base.encode(prompt, **options), skip_special_tokens=False)
 
     assert text("hi") == text([{"role": "user", "content": "hi"}]) == "<s>u:hi</s>a:"
     assert text("hi", template_args={"think": False}) == "<s>u:hi</s>a:!"
@@ -23,6 +23,13 @@ def test_a_chat_template_file_with_generation_blocks(tmp_path):
     template = "{% if tools is none %}{%- generation %}{{ messages[0].content }}{% endgeneration %}{% endif %}"
     (tmp_path / "chat_template.jinja").write_text(template)
     assert Tokenizer(tmp_path).render([{"role": "user", "content": "hi"}], {}) == "hi"
+
+
+def test_a_tokenizers_own_truncation_and_padding_are_ignored(tmp_path):
+    truncation = {"max_length": 2, "strategy": "LongestFirst", "direction": "Right", "stride": 0}
+    padding = {"strategy": {"Fixed": 8}, "direction": "Right", "pad_id": 0, "pad_type_id": 0, "pad_token": "<pad>"}
+    tiny.write_bpe(tmp_path, ["<pad>"], "abc", truncation=truncation, padding=padding)
+    assert Tokenizer(tmp_path).encode("abc") == [1, 2, 3]
 
 
 def test_a_chat_template_cannot_reach_python(tmp_path):

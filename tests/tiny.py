@@ -5,7 +5,6 @@ import json
 
 import jax
 import numpy as np
-import tokenizers
 
 from tidar_jax.api import Model
 from tidar_jax.attention.masks import KeyRange, RangeMask
@@ -27,6 +26,7 @@ CHAT_TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}{{ m.role[0] + ':' + m.content + eos_token }}{% endfor %}"
     "{% if add_generation_prompt %}a:{% if think is defined and not think %}!{% endif %}{% endif %}"
 )
+BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
 LLAMA = {
     "model_type": "llama",
     "vocab_size": ROWS,
@@ -40,17 +40,35 @@ LLAMA = {
 }
 
 
-def write_tokenizer(folder):
+def byte_names(text):
+    """The name of each of the text's bytes in a byte-level vocabulary, which has no blank or control characters."""
+    hidden = [*range(33), *range(127, 161), 173]
+    return [chr(256 + hidden.index(byte) if byte in hidden else byte) for byte in text.encode()]
+
+
+def write_bpe(folder, specials, tokens, merges=(), *, byte_fallback=False, **components):
+    """A tokenizer.json as on the hub. It is written by hand, as tokenizers 0.23 cannot read what 1.0 saves."""
+    names = dict.fromkeys([*specials, *tokens, *map("".join, merges)])
+    model = {"type": "BPE", "vocab": {name: index for index, name in enumerate(names)}, "merges": merges}
+    flags = {"special": True} | dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
+    added = [{"id": index, "content": name, **flags} for index, name in enumerate(specials)]
+    definition = {"version": "1.0", "model": model | {"byte_fallback": byte_fallback}, "added_tokens": added}
+    (folder / "tokenizer.json").write_text(json.dumps(definition | components))
+
+
+def write_tokenizer(folder, *, adds_bos=True):
     """One token a byte, with a BOS in front as Llama has."""
-    bytes_as_text = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    specials = ["<s>", "</s>", "<end>"]
-    vocab = {token: index for index, token in enumerate([*specials, *bytes_as_text.pre_tokenize_str(ALPHABET)[0][0]])}
-    assert len(vocab) == VOCAB
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocab, []))
-    tokenizer.pre_tokenizer, tokenizer.decoder = bytes_as_text, tokenizers.decoders.ByteLevel()
-    tokenizer.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", BOS)])
-    tokenizer.add_special_tokens(specials)
-    tokenizer.save(str(folder / "tokenizer.json"))
+    specials, tokens = ["<s>", "</s>", "<end>"], byte_names(ALPHABET)
+    assert len({*specials, *tokens}) == VOCAB
+    template = [{"SpecialToken": {"id": "<s>", "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}]
+    bos_first = {
+        "type": "TemplateProcessing",
+        "single": template,
+        "pair": [*template, {"Sequence": {"id": "B", "type_id": 1}}],
+        "special_tokens": {"<s>": {"id": "<s>", "ids": [BOS], "tokens": ["<s>"]}},
+    }
+    post_processor = bos_first if adds_bos else None
+    write_bpe(folder, specials, tokens, pre_tokenizer=BYTE_LEVEL, decoder=BYTE_LEVEL, post_processor=post_processor)
     settings = {"bos_token": "<s>", "eos_token": "</s>", "chat_template": CHAT_TEMPLATE}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [OTHER_EOS], "temperature": 9.0}))

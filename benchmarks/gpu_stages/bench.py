@@ -10,14 +10,12 @@ import timeit
 import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 from tidar_jax.config import shapes
 from tidar_jax.config.model import ModelConfig
-
-T = TypeVar("T")
 
 _SHAPES = {"135M": shapes.SMOLLM2_135M, "1.5B": shapes.QWEN2_5_1_5B, "8B": shapes.QWEN3_8B}
 _TOY = {"vocab_size": 512, "width": 32, "mlp_width": 32, "layers": 1, "heads": 4, "kv_heads": 2, "head_dim": 8}
@@ -29,7 +27,7 @@ class Bench:
     toy: bool
     attention: str
 
-    def size(self, real: T, toy: T) -> T:
+    def size[T](self, real: T, toy: T) -> T:
         return toy if self.toy else real
 
     def shape(self, model: str) -> ModelConfig:

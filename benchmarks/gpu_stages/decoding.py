@@ -10,6 +10,7 @@ import numpy as np
 
 from benchmarks.gpu_stages import models
 from benchmarks.gpu_stages.bench import Bench, allow_triton_3_6
+from benchmarks.toy_tokenizers import write_numbered_tokenizer
 from tidar_jax.api import Model
 from tidar_jax.config.model import DrafterConfig
 from tidar_jax.model.device import choose_execution, keep_compilations
@@ -56,7 +57,7 @@ def _time_passes(transformer: Transformer, contexts: list[int], options: dict) -
     params = pack(models.random_params(shape, transformer.drafter, execution.dtype), execution)
     prompts = [random.integers(shape.vocab_size, size=context).tolist() for context in contexts]
     with tempfile.TemporaryDirectory() as folder:
-        models.write_numbered_tokenizer(Path(folder), shape.vocab_size)
+        write_numbered_tokenizer(Path(folder), shape.vocab_size)
         model = Model(transformer, params, Tokenizer(Path(folder)))
         results = model.generate(prompts * _REPEATS, max_new_tokens=_NEW_TOKENS, batch_size=1, **options)
     for context in contexts:

@@ -11,6 +11,7 @@ import numpy as np
 import tidar_jax
 from benchmarks.gpu_stages import models
 from benchmarks.gpu_stages.bench import Bench, allow_triton_3_6
+from benchmarks.toy_tokenizers import write_trained_tokenizer
 from tidar_jax.config.data import DataConfig
 from tidar_jax.config.training import DrafterChoices, EvaluationConfig, OptimizerConfig, TrainConfig
 from tidar_jax.data.arithmetic import problems
@@ -69,7 +70,7 @@ def speed_up(bench: Bench) -> None:
     unseen = sorted(set(problems(bench.size(40, 2), seed=1)) - set(texts))
     with tempfile.TemporaryDirectory() as name:
         folder, shape = Path(name), bench.shape("135M")
-        models.write_trained_tokenizer(folder, texts[:10_000], bench.size(512, 300))
+        write_trained_tokenizer(folder, texts[:10_000], merge_count=bench.size(255, 43))
         (folder / "texts.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts), "utf-8")
         config = TrainConfig(
             output_dir=str(folder / "run"),

@@ -15,7 +15,8 @@ import pyarrow.parquet
 from array_record.python.array_record_module import ArrayRecordWriter
 
 import tidar_jax
-from benchmarks.gpu_stages.models import random_params, write_numbered_tokenizer
+from benchmarks.gpu_stages.models import random_params
+from benchmarks.toy_tokenizers import write_numbered_tokenizer
 from tidar_jax.config import shapes
 from tidar_jax.data.arithmetic import problems
 from tidar_jax.storage.bundle import Bundle

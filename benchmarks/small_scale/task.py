@@ -11,7 +11,7 @@ import string
 import zlib
 from pathlib import Path
 
-import tokenizers
+from benchmarks.toy_tokenizers import write_bpe_tokenizer
 
 _LETTERS = "abcdefghijkl"
 
@@ -39,9 +39,5 @@ def write(task: str, folder: Path) -> None:
     """The training rows, and a tokenizer with a token for each character."""
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "train.jsonl").write_text("".join(json.dumps(row) + "\n" for row in problems(task, 20_000, "train")))
-    symbols = ["<end>", *_LETTERS, *string.digits, *"sum :;+=?"]
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({symbol: n for n, symbol in enumerate(symbols)}, []))
-    tokenizer.decoder = tokenizers.decoders.Fuse()
-    tokenizer.add_special_tokens(symbols[:1])
-    tokenizer.save(str(folder / "tokenizer.json"))
+    write_bpe_tokenizer(folder, f"{_LETTERS}{string.digits}sum :;+=?")
     (folder / "config.json").write_text(json.dumps({"eos_token_id": 0}))

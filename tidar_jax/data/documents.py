@@ -121,10 +121,8 @@ class RowEncoder:
         return documents, question
 
     def _marked(self, marked: Marked) -> Document:
-        encoding = self.tokenizer.encoding(marked.text)
-        starts, stops = np.array(encoding.offsets).reshape(-1, 2).T
-        is_target = np.any([(stops > start) & (starts < stop) for start, stop in marked.spoken], axis=0)
-        return Document(np.array(encoding.ids, np.int32), is_target)
+        tokens, is_target = self.tokenizer.encode_with_mask(marked.text, marked.spoken)
+        return Document(np.array(tokens, np.int32), is_target)
 
     def _fitted(self, documents: list[Document], question: Question | None) -> Example:
         """Plain text goes on in further documents. Anything else would lose its prompt, and is cut short."""

@@ -3,8 +3,6 @@
 import itertools
 from collections.abc import Sequence
 
-from tokenizers.decoders import DecodeStream
-
 from tidar_jax.text.tokenizer import Tokenizer
 
 
@@ -16,7 +14,7 @@ class Transcript:
         self._ends: list[int] = []  # of the text, after each token
         self._tokenizer = tokenizer
         self._stops = stops
-        self._stream = DecodeStream(skip_special_tokens=True)
+        self._decode_next = tokenizer.decode_stream()
         self._closed = False
         self._released = 0
 
@@ -27,7 +25,7 @@ class Transcript:
                 return
             self.token_ids.append(token)
             if token not in self._tokenizer.eos_ids:
-                self._append(self._stream.step(self._tokenizer.backend, token) or "")
+                self._append(self._decode_next(token) or "")
             self._ends.append(len(self.text))
 
     def close(self) -> None:
