@@ -67,9 +67,9 @@ def _tokenise(
         groups.append(len(questions))
         questions.clear()
 
-    def documents(name: str, rows: Iterator[Row]) -> Iterator[Document]:
+    def documents(name: str, rows: Iterable[Row]) -> Iterator[Document]:
         seen = Counter[str]()
-        while some := list(itertools.islice(rows, _ROWS_AT_ONCE)):
+        for some in itertools.batched(rows, _ROWS_AT_ONCE):
             for example in threads.map(encoder, some):
                 seen.update(rows=1, cut=example.is_cut, skipped=not (example.documents or example.question))
                 yield from example.documents
@@ -82,7 +82,7 @@ def _tokenise(
         counts.update(seen)
 
     with ThreadPoolExecutor() as threads:  # the tokenizer lets go of the interpreter's lock
-        stream = (document for name, rows in files for document in documents(name, iter(rows)))
+        stream = (document for name, rows in files for document in documents(name, rows))
         written = write_sequences(folder, stream, encoder.length)
     if questions:
         close_group()

@@ -64,8 +64,7 @@ class _Record:
         """A batch's tokens, over the time of the row that took longest."""
 
         def seconds(results: list[Result]) -> float:
-            turns = (results[first : first + batch] for first in range(0, len(results), batch))
-            return sum(max(result.decode_seconds for result in turn) for turn in turns)
+            return sum(max(result.decode_seconds for result in turn) for turn in itertools.batched(results, batch))
 
         return [sum(len(result.token_ids) for result in results) / seconds(results) for results in self.repeats]
 
