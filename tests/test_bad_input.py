@@ -55,6 +55,17 @@ def test_a_missing_extra(refusal, folder, tmp_path, monkeypatch, flag, module):
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.parametrize("command", ["train", "prepare"])
+def test_training_without_grain_names_the_python_to_use(refusal, folder, tmp_path, monkeypatch, command):
+    monkeypatch.setitem(sys.modules, "grain", None)
+    for module in ("tidar_jax.training.loop", "tidar_jax.data.corpus"):
+        monkeypatch.delitem(sys.modules, module, raising=False)
+    flags = "--model", folder, "--output_dir", tmp_path / "run", "--data.arithmetic_problems=8"
+    (line,) = refusal(command, *flags).splitlines()
+    assert "needs Python 3.14" in line
+    assert not (tmp_path / "run").exists()
+
+
 def test_a_role_that_a_template_could_drop(refusal, folder, tmp_path):
     (tmp_path / "rows").write_text('{"messages": [{"role": "User", "content": "a"}]}')
     assert "not 'User'" in refusal("decode", "--model", folder, "--prompts", tmp_path / "rows")

@@ -4,13 +4,14 @@ import functools
 from collections.abc import Sequence
 
 from tidar_jax.cli.terminal import printable
-from tidar_jax.config.errors import require
+from tidar_jax.config.errors import require, require_grain
 from tidar_jax.config.parsing import train_config_from_flags
 
 
 def main(arguments: Sequence[str], prog: str | None) -> None:
     config = train_config_from_flags(arguments, prog)
     require(not config.dry_run, "dry_run applies to training only")
+    require_grain("preparing data")
 
     from tidar_jax.data import preparation
     from tidar_jax.model.device import keep_compilations

@@ -1,5 +1,6 @@
 """The error that users can fix, and checks that raise it."""
 
+import importlib.util
 import math
 from numbers import Real
 from typing import Any, get_args
@@ -27,3 +28,7 @@ def require_positive(name: str, value: float) -> None:
 def require_choice(name: str, value: object, literal: Any) -> None:
     choices = get_args(literal)
     require(value in choices, f"{name} must be one of {', '.join(choices)}, not {value!r}")
+
+
+def require_grain(purpose: str) -> None:
+    require(importlib.util.find_spec("grain"), f"{purpose} needs Python 3.14 and grain, which has no build for 3.15")

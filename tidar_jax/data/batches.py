@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import grain
 import numpy as np
 from jaxtyping import Array, Bool, Int
 
@@ -26,6 +25,8 @@ class Batch(NamedTuple):
 
 def pack(documents: Sequence[Document], length: int) -> Packed:
     """Each document goes, whole, into the first sequence with room for it."""
+    import grain  # here, so that `Batch` can be imported on Python 3.15
+
     codes = grain.MapDataset.source(documents).map(_coded).to_iter_dataset(grain.ReadOptions(0, 0))
     enough = 2 * sum(len(document.tokens) for document in documents) // length + 1  # all but one end up half full
     packed = grain.experimental.FirstFitPackIterDataset(

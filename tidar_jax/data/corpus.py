@@ -1,20 +1,25 @@
 """What a run trains on. Step n's batch is a function of n, so resuming reads nothing, and a host only its own rows."""
 
+import itertools
 import math
 import sys
 from collections.abc import Callable, Sequence
 
-import grain
 import numpy as np
 from rich.progress import Progress
 
 from tidar_jax.api import Model
+from tidar_jax.config.errors import require_grain
 from tidar_jax.config.training import TrainConfig
 from tidar_jax.data.batches import CODE, Batch, batch_of, documents_in
 from tidar_jax.data.preparation import Parts, answer, describe, tokenise
 from tidar_jax.data.sequences import Sequences
 from tidar_jax.data.store import FORMAT_VERSION, digest
 from tidar_jax.data.tokenising import tokenising_jobs
+
+require_grain("training")  # all of training imports this file, so it stops before any work
+
+import grain  # noqa: E402
 
 _TEXT_PROMPT = 16  # tokens of a plain text that serve as its prompt
 _READING = grain.ReadOptions(num_threads=4, prefetch_buffer_size=4)
@@ -42,8 +47,7 @@ class Corpus:
         return iter(grain.MapDataset.range(sys.maxsize // size).map(batch).to_iter_dataset(_READING))
 
     def held_out_batches(self) -> list[Batch]:
-        held, size = self.held_out, self._batch_size
-        return [batch_of(np.array(held[start : start + size])) for start in range(0, len(held), size)]
+        return [batch_of(np.array(held)) for held in itertools.batched(self.held_out, self._batch_size)]
 
     def held_out_prompts(self) -> list[list[int]]:
         return [

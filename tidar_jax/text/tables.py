@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from tidar_jax.config.errors import InputError
+from tidar_jax.config.errors import InputError, require_grain
 
 KINDS = {"Parquet": b"PAR1", "ArrayRecord": bytes.fromhex("83af70d10d884a3f")}  # and how each begins
 _ROWS_AT_ONCE = 256
@@ -52,6 +52,7 @@ def _opened(kind: str, path: Path) -> Iterator[Any]:
 
             file = ParquetFile(path.resolve(), buffer_size=2**20, pre_buffer=False)  # not a row group at once
         else:
+            require_grain(f"reading the ArrayRecord file {path}")  # its library comes with grain
             from array_record.python.array_record_module import ArrayRecordReader
 
             if not (file := ArrayRecordReader(str(path.resolve()))).ok():
