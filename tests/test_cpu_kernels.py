@@ -19,7 +19,6 @@ from tidar_jax.ops.quantization import quantize
 from tidar_jax.ops.xla import Gate, Heads, Linear, LoRA, Norm, Residual, Rotation
 
 
-
 @contextlib.contextmanager
 def held_to_avx2():
     with pytest.MonkeyPatch.context() as patch:
@@ -148,7 +147,9 @@ def test_attention_gives_the_same_bits_for_cached_and_new_keys_and_on_avx2(heads
         held.keys[:, :, 45 : 45 + len(earlier)] = own.keys[:, :, earlier]
         held.values[:, :, 45 : 45 + len(earlier)] = own.values[:, :, earlier]
         one = KeysValues(own.keys[:, :, [last]], own.values[:, :, [last]])
-        plain = alone(queries[:, :, :, [row]], one, held, TreeMask(mask.length + len(earlier), np.ones((1, 1, 1), bool)))
+        plain = alone(
+            queries[:, :, :, [row]], one, held, TreeMask(mask.length + len(earlier), np.ones((1, 1, 1), bool))
+        )
         assert_same_bits(plain[:, :, :, 0], together[:, :, :, row])
     with held_to_avx2():
         assert_same_bits(cpu.attend_tree(queries, own, cache, mask), together)
@@ -173,6 +174,10 @@ def test_a_wrong_shape_or_dtype_is_refused_before_any_kernel_runs():
             on_kernels(*arguments)
     inputs = tree_inputs(HeadShape(1, 2, 8), 3, [4], 16, "float32")
     short = inputs.context.replace(values=inputs.context.values[:, :, 1:])
-    for changed in ({"context": short}, {"own": inputs.context}, {"mask": inputs.mask.replace(length=np.int32([4, 4]))}):
+    for changed in (
+        {"context": short},
+        {"own": inputs.context},
+        {"mask": inputs.mask.replace(length=np.int32([4, 4]))},
+    ):
         with pytest.raises(ValueError, match="a CPU kernel needs"):
             cpu.attend_tree(*inputs._replace(**changed))

@@ -128,7 +128,9 @@ def test_saved_code_is_used_only_if_it_is_whole():
 
 
 @pytest.mark.parametrize("fault", ["cannot be built", "disagree with XLA"])
-def test_xla_decodes_in_float32_and_says_so_once_if_the_kernels_fail(fault, folder, base, monkeypatch, caplog, tmp_path):
+def test_xla_decodes_in_float32_and_says_so_once_if_the_kernels_fail(
+    fault, folder, base, monkeypatch, caplog, tmp_path
+):
     def refuse():
         raise compiler.Unsupported(fault)
 

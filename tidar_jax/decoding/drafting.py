@@ -74,7 +74,8 @@ def next_draft(
     parents = (levels.parents.ravel()[kept, None] == kept).argmax(-1)
     missed = jnp.array(False)
     if decoder.method == "unanchored":
-        missed = choose_token(block.logits[block.rows[0]], history.seen, sampling, history.seed, length) != anchor
+        first_mask, ops = block.logits[block.rows[0]], decoder.model.execution.ops
+        missed = choose_token(first_mask, history.seen, sampling, history.seed, length, ops) != anchor
     return Draft(levels.tokens.ravel()[kept], parents, reach, missed)
 
 
@@ -91,14 +92,14 @@ def _candidates(
     """The tokens that may follow each node of the beam, `slot` places after the anchor, and their chances."""
     row, present = block.rows[slot], (slot < decoder.block_size) & block.present[slot]
     logits = penalize(block.logits[row], history.seen, sampling)[None]
-    head = decoder.model.draft_head()
+    head, execution = decoder.model.draft_head(), decoder.model.execution
     if head is None or decoder.plain_drafts:
         logits = perturb(logits, jnp.arange(logits.shape[1]), sampling, history.seed, length + slot)
-        tokens = best_tokens(logits)
+        tokens = best_tokens(logits, execution)
         chances = present * jax.nn.softmax(logits[0, tokens])
         tokens, chances = tokens.repeat(len(recent), 0), chances.repeat(len(recent), 0)
     else:
-        embedding, tokens = decoder.model.output_weights(params), best_tokens(logits)
+        embedding, tokens = decoder.model.output_weights(params), best_tokens(logits, execution)
         proposal = Proposal(block.hidden[row][None], tokens, logits[0, tokens], present[None])
         copies = find_copies(history.tokens, recent, 0, length + 1)
         tokens, scores = head.score(params["drafter"]["head"], proposal, recent, copies, embedding)

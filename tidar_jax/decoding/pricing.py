@@ -86,7 +86,9 @@ def with_budgets(
         first = max(usual_rows(decoder.model.execution) // batch, least)
         prices = _known[file] = Prices(_saved(file, lambda: search(time, first, least)), file)
         if batch == len(prices.seconds) == 1:
-            message = "Drafting passes took too long on this device, so decoding is plain. To time them again, delete %s"
+            message = (
+                "Drafting passes took too long on this device, so decoding is plain. To time them again, delete %s"
+            )
             logging.getLogger("tidar_jax").warning(message, file)
     return replace(decoder, budgets=tuple(prices.seconds)), prices
 

@@ -4,7 +4,7 @@ The noise depends on nothing but the seed, the position and the token, so every 
 that plain decoding chooses. Drafts are ranked with the same noise, and accepted on equality.
 """
 
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, UInt32
 
 from tidar_jax.config.decoding import GenerationConfig
+from tidar_jax.ops import xla
 
 Seed = UInt32[Array, "2"]
 
@@ -32,13 +33,18 @@ class Sampling(NamedTuple):
 
 
 def choose_token(
-    logits: Float[Array, " vocab"], seen: Bool[Array, " vocab"], sampling: Sampling, seed: Seed, position: Array
+    logits: Float[Array, " vocab"],
+    seen: Bool[Array, " vocab"],
+    sampling: Sampling,
+    seed: Seed,
+    position: Array,
+    ops: Any = xla,
 ) -> Int[Array, ""]:
     def sampled(logits: Array) -> Array:
         return restrict(logits, sampling) + gumbel(seed, position, jnp.arange(len(logits)))
 
     penalized = penalize(logits, seen, sampling)
-    return _first_maximum(jax.lax.cond(sampling.temperature > 0, sampled, lambda logits: logits, penalized))
+    return ops.top_k(jax.lax.cond(sampling.temperature > 0, sampled, lambda logits: logits, penalized), 1)[0]
 
 
 def penalize(logits: Float[Array, "*rows vocab"], seen: Bool[Array, " vocab"], sampling: Sampling) -> Array:
@@ -87,8 +93,3 @@ def _keep_best(logits: Float[Array, " vocab"], weights: Float[Array, " vocab"], 
         return jnp.where(jnp.where(distance <= lower, weights, 0).sum() >= needed, lower, cut)
 
     return jnp.where(distance <= jax.lax.fori_loop(0, 31, settle_bit, jnp.int32(2**31 - 1)), logits, -jnp.inf)
-
-
-def _first_maximum(scores: Float[Array, " vocab"]) -> Int[Array, ""]:
-    """argmax as two plain reductions, which a CPU vectorises."""
-    return jnp.where(scores == scores.max(), jnp.arange(len(scores)), len(scores) - 1).min()

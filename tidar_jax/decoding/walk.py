@@ -45,7 +45,7 @@ def walk(
         if decoder.method == "tidar":
             first_mask = logits[layout.block_rows(node, 1)[0][0]]
             scores = sampling.beta * scores + (1 - sampling.beta) * first_mask
-        chosen = choose_token(scores, seen, sampling, history.seed, end)
+        chosen = choose_token(scores, seen, sampling, history.seed, end, decoder.model.execution.ops)
 
         is_eos = jnp.isin(tokens[node], jnp.array(decoder.eos_ids, jnp.int32)) & (end > history.prompt_length)
         status = jnp.select(

@@ -21,7 +21,6 @@ COPIES = 4
 LONGEST_MATCH = 12
 NO_TOKEN = -1
 RULED_OUT = -1e9
-_GROUP = 32
 
 
 class Proposal(NamedTuple):
@@ -113,7 +112,7 @@ class DraftHead(nn.Module):
         direction = dense("direction", x, model_width, 0) * model_width**-0.5
         sharpening, none_logit, trust = jnp.split(dense("scalars", x, 2 + evidence.shape[-1], 0), [1, 2], axis=-1)
         sharpness, candidates = 1 + sharpening / 4, unit_rms(self.execution.look_up(embedding, proposal.tokens))
-        affinity = jnp.einsum("pcw,prw->prc", candidates, direction.reshape(len(candidates), -1, model_width))
+        affinity = self.execution.ops.inner(direction.reshape(len(candidates), -1, model_width), candidates)
         proposed = sharpness * logits + affinity.reshape(rows, -1)
         copied = sharpness * copy_logits + (named[:, 2:] * direction[:, None]).sum(-1)
         scores = [
@@ -135,15 +134,5 @@ class DraftHead(nn.Module):
         return self.init(key, proposal, recent, find_copies(zero[0], recent, 0, 1), embedding)["params"]
 
 
-def best_tokens(logits: Float[Array, "rows vocab"]) -> Int[Array, "rows candidates"]:
-    """The best tokens lie in the groups with the best maxima, so a GPU need not sort the vocabulary."""
-    rows, vocab = logits.shape
-
-    def best(scores: Array) -> Array:
-        # If a caller's slice merged with top_k's own, XLA would fall back to a sort on a CPU too.
-        return jax.lax.optimization_barrier(jax.lax.top_k(scores, min(CANDIDATES, vocab, scores.shape[-1]))[1])
-
-    padded = jnp.pad(jax.lax.stop_gradient(logits), ((0, 0), (0, -vocab % _GROUP)), constant_values=-jnp.inf)
-    groups = best(padded.reshape(rows, -1, _GROUP).max(-1))
-    tokens = (_GROUP * groups[..., None] + jnp.arange(_GROUP)).reshape(rows, -1)
-    return jnp.take_along_axis(tokens, best(jnp.take_along_axis(padded, tokens, -1)), -1)
+def best_tokens(logits: Float[Array, "rows vocab"], execution: Execution) -> Int[Array, "rows candidates"]:
+    return execution.ops.top_k(logits, min(CANDIDATES, logits.shape[1]))

@@ -14,6 +14,8 @@ from tidar_jax.ops.quantization import Matrix, Quantized
 
 Elementwise = Literal["cos", "sin"]
 
+_GROUP = 32
+
 
 class Norm(struct.PyTreeNode):
     """RMSNorm."""
@@ -121,6 +123,27 @@ def look_up(table: Matrix, tokens: Int[Array, " *rows"]) -> Float[Array, "*rows 
 
 def elementwise(function: Elementwise, x: Float[Array, " *shape"]) -> Float[Array, " *shape"]:
     return jax.lax.optimization_barrier(getattr(jnp, function)(x))  # or each layer that uses it computes it again
+
+
+def inner(a: Float[Array, "*batch m width"], b: Float[Array, "*batch n width"]) -> Float[Array, "*batch m n"]:
+    return jnp.einsum("...mw,...nw->...mn", a, b)
+
+
+def top_k(logits: Float[Array, "*rows vocab"], k: int) -> Int[Array, "*rows k"]:
+    """The best tokens, best first. They lie in the groups with the best maxima, so a GPU need not sort them all."""
+    *rows, vocab = logits.shape
+    if k == 1:  # the first maximum, by two plain reductions
+        return jnp.where(logits == logits.max(-1, keepdims=True), jnp.arange(vocab), vocab - 1).min(-1, keepdims=True)
+
+    def best(scores: Array) -> Array:
+        # If a caller's slice merged with top_k's own, XLA would fall back to a sort on a CPU too.
+        return jax.lax.optimization_barrier(jax.lax.top_k(scores, min(k, scores.shape[-1]))[1])
+
+    padding = [(0, 0)] * len(rows) + [(0, -vocab % _GROUP)]
+    padded = jnp.pad(jax.lax.stop_gradient(logits), padding, constant_values=-jnp.inf)
+    groups = best(padded.reshape(*rows, -1, _GROUP).max(-1))
+    tokens = (_GROUP * groups[..., None] + jnp.arange(_GROUP)).reshape(*rows, -1)
+    return jnp.take_along_axis(tokens, best(jnp.take_along_axis(padded, tokens, -1)), -1)
 
 
 def _matmul(x: Float[Array, "*rows inputs"], weight: Matrix, dtype: str) -> Float[Array, "*rows outputs"]:

@@ -64,7 +64,7 @@ def judge_masks(
     def wanted_share(tokens: Int[Array, "rows choices"]) -> Array:
         return tokens == targets.label[:, None] if wanted is None else jnp.take_along_axis(wanted, tokens, -1)
 
-    candidates = best_tokens(logits)
+    candidates = best_tokens(logits, model.execution)
     head_loss, draft = _judge_head(model, output, head_weights, hidden, candidates, targets.head_inputs, wanted_share)
     return Outcome(teacher_loss, loss, head_loss, candidates[:, 0], draft)
 

@@ -7,6 +7,18 @@ from tidar_jax.ops.cpu.attention import attend_tree
 from tidar_jax.ops.cpu.cache import append
 from tidar_jax.ops.cpu.compiler import fingerprint, target
 from tidar_jax.ops.cpu.projection import project
+from tidar_jax.ops.cpu.ranking import inner, top_k
 from tidar_jax.ops.cpu.rows import elementwise, look_up, normalize
 
-__all__ = ["append", "attend_tree", "elementwise", "fingerprint", "look_up", "normalize", "project", "target"]
+__all__ = [
+    "append",
+    "attend_tree",
+    "elementwise",
+    "fingerprint",
+    "inner",
+    "look_up",
+    "normalize",
+    "project",
+    "target",
+    "top_k",
+]

@@ -66,7 +66,10 @@ def _attend(grid: Grid, queries: Tensor, own: Any, cache: Any, mask: Any, out: T
     for batch, head, tile in grid.stage(batches, kv_heads, -(-group * rows // size)):
         first = minimum(tile * size, group * rows - size)  # the last tile may overlap the one before
         length = minimum(maximum(mask.length[batch], 0), cache.keys.shape[2])
-        scores, tile_queries = scratch[grid.worker], queries[batch, head].reshape(-1, head_dim).window(Span(first, size))
+        scores, tile_queries = (
+            scratch[grid.worker],
+            queries[batch, head].reshape(-1, head_dim).window(Span(first, size)),
+        )
         _score(scores, tile_queries, cache.keys[batch, head], length)
         _score(scores.window(Span(0, size), Span(length)), tile_queries, own.keys[batch, head], rows)
 
@@ -87,7 +90,9 @@ def _attend(grid: Grid, queries: Tensor, own: Any, cache: Any, mask: Any, out: T
             for row in loop(rows):
                 with when(mask.visible[batch, own_row, row] != 0):
                     for total, span in zip(sums, vectors, strict=True):
-                        total.value = fma(scores[query, position.value], own.values[batch, head, row, span], total.value)
+                        total.value = fma(
+                            scores[query, position.value], own.values[batch, head, row, span], total.value
+                        )
                     position.value += 1
             for total, span in zip(sums, vectors, strict=True):
                 out[batch, own_row, head, member, span] = total.value / denominators[query]

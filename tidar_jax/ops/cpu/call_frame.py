@@ -33,7 +33,12 @@ OFFSETS = {
     "Metadata_Extension": {"metadata": 24},
     "Metadata": {"api_version": 8},
     "Api_Version": {"major_version": 16, "minor_version": 20},
-    "Api": {"XLA_FFI_Error_Create": 48, "XLA_FFI_Error_Destroy": 64, "XLA_FFI_ThreadPool_Schedule": 136, "XLA_FFI_ThreadPool_NumThreads": 144},
+    "Api": {
+        "XLA_FFI_Error_Create": 48,
+        "XLA_FFI_Error_Destroy": 64,
+        "XLA_FFI_ThreadPool_Schedule": 136,
+        "XLA_FFI_ThreadPool_NumThreads": 144,
+    },
 }
 # The arguments of those functions, a word each, after `struct_size` and `extension_start`.
 ARGUMENTS = {

@@ -20,7 +20,6 @@ _AVX512 = ("avx512f", "avx512bw", "avx512dq", "avx512vl")
 _CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 
 
-
 class Unsupported(Exception):
     """The kernels cannot run here."""
 
@@ -42,7 +41,9 @@ def target() -> Target:
         raise Unsupported(f"they need Linux or macOS, and AVX2; this is {platform.system()} on {platform.machine()}")
     if os.environ.get("TIDAR_CPU") == "avx2":
         return Target("x86-64-v3", "", 8, threads)
-    return Target(binding.get_host_cpu_name(), features.flatten(), 32 if all(map(features.get, _AVX512)) else 8, threads)
+    return Target(
+        binding.get_host_cpu_name(), features.flatten(), 32 if all(map(features.get, _AVX512)) else 8, threads
+    )
 
 
 def fingerprint(*description: object) -> str:

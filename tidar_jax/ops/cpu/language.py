@@ -65,6 +65,10 @@ class Value:
         """Picks among this vector's lanes, followed by the other's."""
         return Value(_builder.get().shuffle_vector(self.ir, other.ir, INTS(list(lanes))))
 
+    def any(self) -> "Value":
+        """Of a comparison between vectors."""
+        return self.bits_as(ir.IntType(LANES)) != 0
+
     def lane(self, index: int) -> "Value":
         return Value(_builder.get().extract_element(self.ir, INT32(index)))
 
@@ -227,7 +231,9 @@ def call(callee: str | Value, result: ir.Type | None, *arguments: Any) -> Value:
     signature = ir.FunctionType(result or ir.VoidType(), [each.type for each in given])
     if isinstance(callee, Value):
         return Value(builder.call(builder.inttoptr(callee.ir, signature.as_pointer()), given))
-    return Value(builder.call(builder.module.globals.get(callee) or ir.Function(builder.module, signature, callee), given))
+    return Value(
+        builder.call(builder.module.globals.get(callee) or ir.Function(builder.module, signature, callee), given)
+    )
 
 
 def when(condition: Value) -> contextlib.AbstractContextManager:

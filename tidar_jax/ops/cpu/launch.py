@@ -61,7 +61,9 @@ def launch(kernel: Callable[..., None], inputs: tuple, outputs: tuple, aliases: 
     (arrays, results), structure = map(jax.tree.leaves, (inputs, outputs)), jax.tree.structure((*inputs, *outputs))
     arrays = list(map(jax.numpy.asarray, arrays))
     shapes = [(x.dtype.name, x.shape) for x in (*arrays, *results)]
-    name = f"tidar{kernel.__name__}_{compiler.fingerprint(kernel.__qualname__, structure, shapes, len(arrays), options)}"
+    name = (
+        f"tidar{kernel.__name__}_{compiler.fingerprint(kernel.__qualname__, structure, shapes, len(arrays), options)}"
+    )
 
     def build(module: ir.Module) -> None:
         with function(module, "body", 4) as (buffers, *place):
@@ -81,13 +83,14 @@ def launch(kernel: Callable[..., None], inputs: tuple, outputs: tuple, aliases: 
     return jax.tree.unflatten(jax.tree.structure(outputs), run(*arrays))
 
 
-def by_rows(operation: Callable[[Array, Any], Array]) -> Callable[[Array, Any], Array]:
+def by_rows(operation: Callable[[Any, Any], Array]) -> Callable[[Any, Any], Array]:
     """For `operation(rows, weights)`: under `jax.vmap`, the batch becomes more rows of one call."""
     batchable = jax.custom_batching.custom_vmap(operation)
 
     @batchable.def_vmap
-    def _(size: int, is_batched: list[Any], rows: Array, weights: Any) -> tuple[Array, bool]:
+    def _(size: int, is_batched: list[Any], rows: Any, weights: Any) -> tuple[Array, bool]:
         assert not any(jax.tree.leaves(is_batched[1])), "a batch shares its weights"
+        rows = jax.tree.map(lambda x, has_batch: x if has_batch else jax.lax.broadcast(x, [size]), rows, is_batched[0])
         return batchable(rows, weights), True
 
     return batchable

@@ -20,8 +20,6 @@ from tidar_jax.ops.cpu.language import (
     call,
     fma,
     loop,
-    maximum,
-    minimum,
     prefetch,
     spans,
     vector,

@@ -14,7 +14,7 @@ from tidar_jax.ops.cpu.panels import PANEL, Panels
 from tidar_jax.ops.xla import Finish, Gate, Heads, Linear, Norm, Residual
 
 _ROWS_PER_TASK = 4  # in the stages before and after the matmul
-_LEAD = int(__import__("os").environ.get("LEAD", 2048))  # bytes that prefetching stays ahead
+_LEAD = 8192  # bytes that prefetching stays ahead
 
 
 def project(

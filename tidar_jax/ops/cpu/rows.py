@@ -12,15 +12,13 @@ from tidar_jax.ops.cpu.panels import Panels
 from tidar_jax.ops.xla import Elementwise, Norm
 
 
-@by_rows
-def _rows_of(tokens: Array, table: Panels) -> Array:
-    table.require("the embedding", *table.shape)
-    require_shape("tokens", tokens, np.int32, *tokens.shape)
-    return launch(_look_up, (tokens, table), (floats(*tokens.shape, table.shape[1]),))[0]
-
-
 def look_up(table: Panels, tokens: Int[Array, " *rows"]) -> Float[Array, "*rows width"]:
-    return _rows_of(tokens.astype(np.int32), table)
+    @by_rows
+    def run(tokens: Array, table: Panels) -> Array:
+        return launch(_look_up, (tokens, table), (floats(*tokens.shape, table.shape[1]),))[0]
+
+    table.require("the embedding", *table.shape)
+    return run(tokens.astype(np.int32), table)
 
 
 def _look_up(grid: Grid, tokens: Tensor, table: Any, out: Tensor) -> None:

@@ -1,8 +1,10 @@
 """Sharing a kernel's tasks among the cores.
 
-The thread that XLA calls is the leader. Its helpers are borrowed from XLA's own pool, wait about a millisecond for the
-next kernel, and then go back to sleep there. Each worker has a run of consecutive tasks, so that it streams through
-memory, and when those are done it takes what the others have left. So a helper that is late delays nobody.
+The thread that XLA calls is the leader. Its helpers are borrowed from XLA's own pool, so the two never compete for a
+core. They wait a fraction of a millisecond for the next kernel, and then go back to sleep there.
+
+Each worker has a run of consecutive tasks, so that it streams through memory, and when those are done it takes what
+the others have left. So a helper that is late delays nobody.
 """
 
 from collections.abc import Callable, Iterator
@@ -28,7 +30,7 @@ from tidar_jax.ops.cpu.language import (
 )
 
 _LINE = 16  # words: two cache lines, since a CPU may fetch them in pairs
-_PATIENCE = 50_000  # pauses before an idle helper leaves
+_PATIENCE = 12_000  # pauses before an idle helper leaves. An operation of XLA's that wants the pool waits this long
 _PAUSES_PER_YIELD = 4096  # sooner would hand the core to any busy neighbour for a whole time slice
 
 # The team's memory has a line for each of these, and then two for each worker.
