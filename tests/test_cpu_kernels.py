@@ -83,6 +83,7 @@ def test_a_projection_is_the_references_with_the_same_bits_on_avx2(case):
         assert_same_bits(on_kernels(*arguments), actual)
 
 
+@pytest.mark.skipif(compiler.is_arm(), reason="needs x86")
 def test_avx2_is_compiled_without_wider_registers():
     def code():
         weight, before = Panels.of(matrix(32, 23, "bfloat16")), set(folder.glob("tidar_project*"))

@@ -81,7 +81,7 @@ class Model:
         return cls(transformer, bundle.params, bundle.tokenizer, bundle.template_args, mesh if has_mesh() else None)
 
     def on_cpu_kernels(self) -> "Model":
-        """For a model with plain weights, as in training: a packed copy if the CPU kernels can decode it, else itself."""
+        """Of a model with plain weights, as in training: a packed copy if the CPU kernels can run, or else itself."""
         with jax.set_mesh(self.mesh):
             execution = decoding_execution(self.transformer.execution.dtype)
         if not execution.on_cpu_kernels or self.transformer.execution.on_cpu_kernels:

@@ -21,7 +21,7 @@ Attention = Callable[..., Float[Array, "batch kv_heads group rows head_dim"]]
 
 
 def choose_kernel(backend: AttentionBackend, dtype: str, cuda_capability: float) -> Kernel:
-    """For a GPU. `auto` means XLA, since no kernel has yet passed on a real card. `dtype` is that of queries and keys."""
+    """`auto` means XLA, since no GPU kernel has yet passed on a real card. `dtype` is that of queries and keys."""
     require_choice("attention", backend, AttentionBackend)
     if backend == "auto" or backend == "xla":
         return "xla"

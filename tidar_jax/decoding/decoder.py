@@ -42,7 +42,7 @@ class Decoder:
         return cls(model, vocab_size, tokenizer.eos_ids, method, size, budgets, plain_drafts, is_brief and not budgets)
 
     def compiled_with(self, rows: int) -> tuple[int, ...]:
-        """The budgets that share a program with `rows`. On the CPU kernels each has its own, which the host can time."""
+        """The budgets that share a program with `rows`. On the CPU kernels each has its own, for the host to time."""
         return (rows,) if self.is_brief or self.model.execution.on_cpu_kernels else self.budgets
 
     @property

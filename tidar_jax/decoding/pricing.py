@@ -27,7 +27,7 @@ from tidar_jax.model.layers import Params
 
 _MOST_ROWS = 128
 _TOKENS_PER_DOUBLING = 0.5  # what twice the rows add to a pass, for a modest drafter
-_CHEAP, _DEAR = 1.2, 1.5  # in plain passes: below the one twice the rows may be better, and above the other, half
+_CHEAP, _DEAR = 1.2, 1.7  # in plain passes: below the one twice the rows may be better, and above the other, half
 _MARGIN = 1.05  # drafting must promise this much more than plain passes
 _ROUNDS = range(3, 16)  # of timing, which goes on until each budget's best two agree
 _AGREEMENT = 1.05
@@ -39,7 +39,7 @@ _known: dict[Path, "Prices"] = {}
 
 @dataclass
 class Prices:
-    """Seconds for a pass of each budget: the plain one and, if drafting pays, one more. `file` holds the first times."""
+    """Seconds for a pass of each budget: the plain one and, if drafting pays, one more. `file` has the first times."""
 
     seconds: dict[int, float]
     file: Path
@@ -94,7 +94,7 @@ def with_budgets(
 
 
 def search(time: Callable[[int], dict[int, float]], first: int, least: int) -> dict[int, float]:
-    """The times of the most promising budget and of one row. `time(rows)` gives those, at the cost of compiling both."""
+    """The times of the most promising budget and of one row. `time(rows)` gives those, and has to compile both."""
     tried, rows = dict[int, dict[int, float]](), 1 << (first - 1).bit_length()
 
     def price(rows: int) -> float:

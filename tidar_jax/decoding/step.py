@@ -1,6 +1,8 @@
 """The decode step, which every method shares, and the loop that repeats it on the device."""
 
+from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -28,15 +30,16 @@ def step(params: Params, state: State, rows: int | None = None) -> State:
     decoder, cache, sampling = state.decoder, state.cache, state.sampling
     model, rows = decoder.model, rows or decoder.budgets[-1]
 
-    layout = jax.vmap(lambda draft: plan(decoder, draft, rows))(state.draft)
-    inputs, visible = jax.vmap(unfold, (0, 0, 0, None))(layout, state.draft, cache.length, decoder.causal_blocks)
+    layout = _each_request(lambda draft: plan(decoder, draft, rows), state.draft)
+    inputs, visible = _each_request(
+        partial(unfold, causal_blocks=decoder.causal_blocks), layout, state.draft, cache.length
+    )
     if rows == 1:
         inputs = inputs._replace(slots=None)  # no masks, so no LoRA to compute
     hidden, own = model.forward(params, inputs, TreeMask(cache.length, visible), cache.layers)
     logits = model.logits(params, hidden)[..., : decoder.vocab_size]
 
-    verify = partial(walk, decoder, sampling)
-    walked = jax.vmap(verify)(state.history, cache.length, state.draft, layout, logits)
+    walked = _each_request(partial(walk, decoder, sampling), state.history, cache.length, state.draft, layout, logits)
     cache = cache.append(own, walked.path, walked.count)
 
     def draft_again(walked: Walk, length: Array, layout: Layout, hidden: Array, logits: Array) -> Draft:
@@ -45,7 +48,7 @@ def step(params: Params, state: State, rows: int | None = None) -> State:
         block = Block(hidden, logits, *layout.block_rows(walked.path[walked.count - 1], decoder.block_size))
         return next_draft(params, decoder, sampling, walked.history, length, block)
 
-    draft = jax.vmap(draft_again)(walked, cache.length, layout, hidden, logits)
+    draft = _each_request(draft_again, walked, cache.length, layout, hidden, logits)
     log, credit = _logged(state, walked.count, rows), credit_after(state, walked.count, rows)
     return state.replace(cache=cache, history=walked.history, draft=draft, log=log, credit=credit)
 
@@ -75,6 +78,14 @@ def advance(
         return carry
 
     return jax.lax.while_loop(partial(goes_on, budgets), each_budget, (state, jnp.int32(0), jnp.int32(rows)))
+
+
+def _each_request(function: Callable[..., Any], *batches: Any) -> Any:
+    """`jax.vmap`, which a batch of one does without: its loops then trace sooner, and select nothing."""
+    if len(jax.tree.leaves(batches)[0]) > 1:
+        return jax.vmap(function)(*batches)
+    alone = function(*jax.tree.map(lambda x: jax.lax.squeeze(x, [0]), batches))
+    return jax.tree.map(lambda x: jax.lax.expand_dims(x, [0]), alone)
 
 
 def _logged(state: State, committed: Int[Array, " batch"], rows: int) -> PassLog:

@@ -51,6 +51,6 @@ def _in_panels(loose: _Flat, execution: Execution, int8: bool) -> _Flat:
         matrix = quantize(weight) if int8 and name[0] == "params" else np.asarray(weight, execution.dtype)
         return Panels.of(matrix, memory.allocate)
 
-    with ThreadPoolExecutor(4) as pool:
+    with ThreadPoolExecutor(2) as pool:  # each holds a matrix twice
         panels = dict(zip(names, pool.map(in_panels, names), strict=True))
     return panels | loose

@@ -1,5 +1,6 @@
 """A model as it comes out of storage."""
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -35,8 +36,10 @@ class Bundle:
 def read_base(name: str, dtype: str | None) -> Bundle:
     """A Hugging Face model, from a folder or the hub. It has a drafter if it has a mask token."""
     folder = local_folder(name)
-    config, mask_token, tokenizer = read_config(folder), read_mask_token(folder), Tokenizer(folder)
-    weights, fingerprint = read_weights(folder, config, dtype)
+    config, mask_token = read_config(folder), read_mask_token(folder)
+    with ThreadPoolExecutor(1) as pool:  # a small model's tokenizer takes as long to load as its weights
+        tokenizer = pool.submit(Tokenizer, folder)
+        weights, fingerprint = read_weights(folder, config, dtype)
     lasting_name = str(folder.resolve()) if folder == Path(name).expanduser() else name
     params, drafter = {"params": weights}, None
     if mask_token:
@@ -44,4 +47,4 @@ def read_base(name: str, dtype: str | None) -> Bundle:
         params["drafter"] = {
             "masks": jnp.tile(weights["embedding"][mask_id].astype("float32"), (drafter.block_size, 1))
         }
-    return Bundle(config, params, tokenizer, Base(lasting_name, fingerprint), drafter)
+    return Bundle(config, params, tokenizer.result(), Base(lasting_name, fingerprint), drafter)

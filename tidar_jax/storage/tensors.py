@@ -1,6 +1,8 @@
 """Safetensors files."""
 
+import contextlib
 import math
+import mmap
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -12,8 +14,6 @@ import safetensors.numpy
 
 from tidar_jax.config.errors import InputError
 
-_ALIGNMENT = 64
-
 
 def open_tensors(path: Path) -> Any:
     try:
@@ -24,10 +24,11 @@ def open_tensors(path: Path) -> Any:
 
 
 def aligned_array(shape: tuple[int, ...], dtype: str) -> np.ndarray:
-    """An empty array that JAX, on a CPU, takes over without a copy."""
-    size = math.prod(shape) * np.dtype(dtype).itemsize
-    memory = np.empty(size + _ALIGNMENT, np.uint8)
-    return memory[-memory.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(shape)
+    """An empty array that JAX, on a CPU, takes over without a copy. Unlike the heap's, its memory is given back."""
+    memory = mmap.mmap(-1, math.prod(shape) * np.dtype(dtype).itemsize, access=mmap.ACCESS_COPY)
+    with contextlib.suppress(AttributeError, OSError):  # only Linux has huge pages, which are quicker to fill
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(memory, dtype).reshape(shape)
 
 
 def save_tensors(path: Path, tensors: Mapping[str, Any], metadata: dict[str, str]) -> None:

@@ -35,15 +35,21 @@ class Target(NamedTuple):
 
 @functools.cache
 def target() -> Target:
-    """This CPU, held to AVX2 if TIDAR_CPU says `avx2`."""
-    threads, features = _usable_cores(), binding.get_host_cpu_features()
-    if os.name != "posix" or not all(map(features.get, _AVX2)):
-        raise Unsupported(f"they need Linux or macOS, and AVX2; this is {platform.system()} on {platform.machine()}")
-    if os.environ.get("TIDAR_CPU") == "avx2":
+    """This CPU. TIDAR_CPU may say `avx2`, to do without AVX-512, or `neon`, to try Arm on another system than Linux."""
+    asked, threads, system = os.environ.get("TIDAR_CPU"), _usable_cores(), platform.system()
+    if is_arm() and (system == "Linux" or asked == "neon"):
+        return Target("generic", "+neon", 8, threads)
+    features = binding.get_host_cpu_features() if system == "Linux" else {}
+    if not all(map(features.get, _AVX2)):
+        raise Unsupported(f"they need Linux, and AVX2 or 64-bit Arm; this is {system} on {platform.machine()}")
+    if asked == "avx2":
         return Target("x86-64-v3", "", 8, threads)
-    return Target(
-        binding.get_host_cpu_name(), features.flatten(), 32 if all(map(features.get, _AVX512)) else 8, threads
-    )
+    registers = 32 if all(map(features.get, _AVX512)) else 8
+    return Target(binding.get_host_cpu_name(), features.flatten(), registers, threads)
+
+
+def is_arm() -> bool:
+    return platform.machine() in ("aarch64", "arm64")
 
 
 def fingerprint(*description: object) -> str:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from llvmlite import ir
 
-from tidar_jax.ops.cpu.compiler import target
+from tidar_jax.ops.cpu.compiler import is_arm, target
 from tidar_jax.ops.cpu.language import (
     INT,
     INT32,
@@ -115,7 +115,10 @@ def _waiting(pauses: Variable, condition: Callable[[], Value]) -> Iterator[None]
     """Spins, and now and then offers the core to others: with more threads than cores, the awaited one may need it."""
     for _ in repeat(condition):
         yield
-        call("llvm.x86.sse2.pause", None)
+        if is_arm():
+            call("llvm.aarch64.isb", None, Value(INT32(15)))  # about as long as a pause, where `yield` takes no time
+        else:
+            call("llvm.x86.sse2.pause", None)
         pauses.value += 1
         with when(pauses.value % _PAUSES_PER_YIELD == 0):
             call("sched_yield", INT32)
