@@ -95,7 +95,7 @@ def with_budgets(
 
 def search(time: Callable[[int], dict[int, float]], first: int, least: int) -> dict[int, float]:
     """The times of the most promising budget and of one row. `time(rows)` gives those, and has to compile both."""
-    tried, rows = dict[int, dict[int, float]](), 1 << (first - 1).bit_length()
+    tried, rows = dict[int, dict[int, float]](), first
 
     def price(rows: int) -> float:
         return tried[rows][rows] / tried[rows][1]
@@ -107,7 +107,7 @@ def search(time: Callable[[int], dict[int, float]], first: int, least: int) -> d
         tried[rows] = time(rows)
         if rows != max(tried, key=promise):
             break
-        if price(rows) < _CHEAP and rows < _MOST_ROWS:
+        if price(rows) < _CHEAP and 2 * rows <= _MOST_ROWS:
             rows *= 2
         elif price(rows) > _DEAR and rows // 2 >= least:
             rows //= 2

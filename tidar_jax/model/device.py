@@ -58,7 +58,7 @@ def identify_device(execution: Execution) -> str:
 def usual_rows(execution: Execution) -> int:
     """About how many rows a pass can have for little more than the time of one."""
     if execution.on_cpu_kernels:
-        return 8 if execution.ops.target().registers > 8 else 4
+        return 8 if execution.ops.target().registers > 8 else 6
     return 4 if execution.platform == "cpu" else 64
 
 

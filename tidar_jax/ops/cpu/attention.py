@@ -28,7 +28,7 @@ from tidar_jax.ops.cpu.language import (
 from tidar_jax.ops.cpu.launch import Grid, floats, launch, require_shape
 from tidar_jax.ops.cpu.maths import ReadAhead, across_lanes, exp, multiply, padded, sweeps, transpose
 
-_MOST_QUERIES = int(__import__("os").environ.get("MQ", 24))  # in a task, which holds all their scores
+_MOST_QUERIES = 24  # in a task, which holds all their scores
 _BLOCK = 2 * LANES  # keys that are multiplied at once
 
 
