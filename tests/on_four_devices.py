@@ -113,7 +113,7 @@ def test_a_run_resumes_on_another_mesh_and_loads_on_one_device(folder, tmp_path)
     assert train_step._cache_size() == compiled + 1
     assert last_losses(resumed("alone", {})) == pytest.approx(last_losses(whole), rel=1e-4)
 
-    alone = tidar_jax.load(whole, dtype="float32").params
+    alone = tidar_jax.load(whole, dtype="float32", attention="xla").params
     assert {len(weight.devices()) for weight in jax.tree.leaves(alone)} == {1}
     with jax.set_mesh(make_mesh(MeshConfig(fsdp=4))):
         spread = read_checkpoint(whole, "float32")

@@ -27,8 +27,9 @@ def test_the_file_is_small_and_holds_exactly_the_weights_that_the_model_declares
 
 
 @pytest.mark.slow
-def test_it_saves_passes_and_keeps_the_ids_with_a_chain_and_with_a_tree(optimized):
-    model, prompt = tidar_jax.load(dtype="float32"), "Tom has 3 boxes of 8 pens and gives away 5. How many are left?"
+@pytest.mark.parametrize("dtype", [None, "int8"])
+def test_it_saves_passes_and_keeps_the_ids_with_a_chain_and_with_a_tree(optimized, dtype):
+    model, prompt = tidar_jax.load(dtype=dtype), "Tom has 3 boxes of 8 pens and gives away 5. How many are left?"
     for temperature in (0.0, 0.8):
         options = {"max_new_tokens": 48, "temperature": temperature}
         plain = model.generate(prompt, method="ar", **options)

@@ -130,6 +130,21 @@ def test_the_last_norm_and_the_sines():
     np.testing.assert_allclose(cpu.elementwise("cos", x), np.cos(np.float64(x)), atol=1e-7)
 
 
+@pytest.mark.parametrize(("vocab", "k"), [(5000, 64), (60, 60), (37, 1)])
+def test_the_best_tokens_come_in_order_and_ties_go_to_the_first(vocab, k):
+    logits = np.round(8 * normal(0, 3, vocab))
+    logits[1, 2:], logits[2] = -np.inf, np.arange(vocab)
+    expected = np.argsort(-logits, kind="stable")[:, :k]
+    np.testing.assert_array_equal(cpu.top_k(logits, k), expected)
+    np.testing.assert_array_equal(jax.vmap(lambda row: cpu.top_k(row, k))(logits), expected)
+
+
+def test_inner_products_alone_and_under_vmap():
+    a, b = normal(0, 2, 3, 41), normal(1, 2, 5, 41)
+    np.testing.assert_allclose(cpu.inner(a, b), a @ b.mT, atol=1e-5)
+    np.testing.assert_allclose(jax.vmap(cpu.inner, (0, None))(a, b[0]), a @ b[0].T, atol=1e-5)
+
+
 def test_the_cache_is_written_as_xla_writes_it_and_never_past_its_end():
     cached, own = (tuple(KeysValues(*normal(n, 2, 2, 3, size, 20)) for n in range(2)) for size in (9, 5))
     rows, length, count = np.int32([[0, 2, 4], [0, 1, 3]]), np.int32([1, 7]), np.int32([3, 3])

@@ -10,6 +10,8 @@ from tiny import EOS, METHODS, K
 import tidar_jax
 from tidar_jax.config.decoding import GenerationConfig
 
+SLOW_METHODS = [pytest.param({"method": method}, marks=pytest.mark.slow) for method in METHODS]
+
 
 @pytest.fixture(scope="module")
 def kernels(model):
@@ -55,7 +57,7 @@ def test_own_drafts_give_the_base_models_ids(base, model, how):
     assert saved > 0
 
 
-@pytest.mark.parametrize("how", [{"method": "ar"}, {"method": "unanchored"}, {"batch_size": 3}], ids=str)
+@pytest.mark.parametrize("how", [{"method": "ar"}, {"batch_size": 3}, *SLOW_METHODS], ids=str)
 def test_the_cpu_kernels_give_the_references_ids(base, kernels, how):
     for seed in range(12):
         (prompt, options), other = random_case(seed), random_case(seed + 1)[0]

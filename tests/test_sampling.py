@@ -109,7 +109,7 @@ def test_non_finite_logits_are_an_error(model, method, value):
 
 
 def test_float16_survives_scores_and_norms_that_it_cannot_hold(folder):
-    model = tidar_jax.load(folder, dtype="float16")
+    model = tidar_jax.load(folder, dtype="float16", attention="xla")
     weights = model.params["params"]
     weights["embedding"] *= 1000  # its squares overflow
     weights["layer_0"]["qkv"]["weight"] *= 300  # and so do the scores

@@ -121,7 +121,7 @@ class EvaluationConfig:
         every: Steps between evaluations. The last step always has one.
         prompts: How many of the held-out prompts the real decoder answers, for T/NFE.
         new_tokens: How far it answers each.
-        compare: End by decoding those prompts with and without drafts, in float32, and print both speeds.
+        compare: End by decoding those prompts with and without drafts, and print both speeds.
     """
 
     held_out: int = 8

@@ -39,6 +39,8 @@ def read_base(name: str, dtype: str | None) -> Bundle:
     config, mask_token = read_config(folder), read_mask_token(folder)
     with ThreadPoolExecutor(1) as pool:  # a small model's tokenizer takes as long to load as its weights
         tokenizer = pool.submit(Tokenizer, folder)
+        if not (folder / "tokenizer.json").is_file():
+            tokenizer.result()  # refuses now, and not after a large model has been read
         weights, fingerprint = read_weights(folder, config, dtype)
     lasting_name = str(folder.resolve()) if folder == Path(name).expanduser() else name
     params, drafter = {"params": weights}, None

@@ -61,9 +61,7 @@ def launch(kernel: Callable[..., None], inputs: tuple, outputs: tuple, aliases: 
     (arrays, results), structure = map(jax.tree.leaves, (inputs, outputs)), jax.tree.structure((*inputs, *outputs))
     arrays = list(map(jax.numpy.asarray, arrays))
     shapes = [(x.dtype.name, x.shape) for x in (*arrays, *results)]
-    name = (
-        f"tidar{kernel.__name__}_{compiler.fingerprint(kernel.__qualname__, structure, shapes, len(arrays), options)}"
-    )
+    name = f"tidar_{kernel.__name__.strip('_')}_{compiler.fingerprint(kernel.__qualname__, structure, shapes, len(arrays), options)}"
 
     def build(module: ir.Module) -> None:
         with function(module, "body", 4) as (buffers, *place):
