@@ -46,6 +46,7 @@ def attend(
 ) -> Float[Array, "batch kv_heads group rows head_dim"]:
     trains = isinstance(mask, RangeMask)
     require(not (trains and kernel == "triton"), "attention triton only decodes; train with xla or mosaic")
+    attention: Attention
     if kernel in ("mosaic", "triton"):
         module = importlib.import_module(f"tidar_jax.attention.{kernel}")  # a kernel needs more than the rest does
         attention = functools.partial(on_each_device, module.attend_ranges if trains else module.attend_tree)

@@ -56,7 +56,8 @@ class Prices:
         """From passes that were really decoded. Only for a device where a pass's rows cannot change the tokens."""
         each, before = seconds / passes, self.seconds[rows]
         self.seconds[rows] += (min(each, 2 * before) - before) * (1 - 0.5 ** (passes / _MEMORY))  # a stall is no price
-        if each < _WAS_BUSY * self._timed[rows] and _known.pop(self.file, None):
+        if each < _WAS_BUSY * self._timed[rows] and _known.get(self.file) is self:
+            del _known[self.file]
             with contextlib.suppress(OSError):
                 self.file.unlink()  # so the next call chooses again
 
@@ -124,7 +125,8 @@ def _time_passes(
     tokens = np.tile(np.arange(state.capacity, dtype=np.int32) % decoder.vocab_size, (batch, 1))
     state = state.replace(history=state.history._replace(tokens=jax.device_put(tokens)))
     with compiling(params, state, decoder.budgets):
-        times: dict[int, list[float]] = {rows: [] for rows in decoder.budgets}
+        pass  # side by side, which is sooner than one at each first call
+    times: dict[int, list[float]] = {rows: [] for rows in decoder.budgets}
 
     def one_pass(rows: int) -> None:
         nonlocal state

@@ -48,7 +48,7 @@ def _in_panels(loose: _Flat, execution: Execution, int8: bool) -> _Flat:
 
     def in_panels(name: tuple[str, ...]) -> Panels:
         weight = loose.pop(name)
-        matrix = quantize(weight) if int8 and name[0] == "params" else np.asarray(weight, execution.dtype)
+        matrix: Any = quantize(weight) if int8 and name[0] == "params" else np.asarray(weight, execution.dtype)
         return Panels.of(matrix, memory.allocate)
 
     with ThreadPoolExecutor(2) as pool:  # each holds a matrix twice

@@ -23,7 +23,8 @@ def append(
     require_shape("the cache's length", length, np.int32, batch)
     require_shape("the count to keep", count, np.int32, batch)
     written = [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in cached]
-    return structure.unflatten(launch(_append, (cached, own, rows, length, count), (written,), aliases=len(cached))[0])
+    (written,) = launch(_append, (cached, own, rows, length, count), (written,), aliases=len(cached))
+    return jax.tree.unflatten(structure, written)
 
 
 def _append(grid: Grid, _: Any, own: list[Tensor], rows: Tensor, length: Tensor, count: Tensor, cached: Any) -> None:

@@ -7,7 +7,7 @@ import os
 import platform
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import llvmlite
 from llvmlite import binding, ir
@@ -39,7 +39,7 @@ def target() -> Target:
     asked, threads, system = os.environ.get("TIDAR_CPU"), _usable_cores(), platform.system()
     if is_arm() and (system == "Linux" or asked == "neon"):
         return Target("generic", "+neon", 8, threads)
-    features = binding.get_host_cpu_features() if system == "Linux" else {}
+    features: Any = binding.get_host_cpu_features() if system == "Linux" else {}
     if not all(map(features.get, _AVX2)):
         raise Unsupported(f"they need Linux, and AVX2 or 64-bit Arm; this is {system} on {platform.machine()}")
     if asked == "avx2":

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import math
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -29,8 +30,8 @@ class Grid:
     def stage(self, *counts: int) -> Iterator[list[Value]]:
         """A task for each combination of indices below `counts`."""
         with when(self._stage == len(self.tasks)):
-            yield [self._task // int(np.prod(counts[axis + 1 :])) % count for axis, count in enumerate(counts)]
-        self.tasks.append(int(np.prod(counts)))
+            yield [self._task // math.prod(counts[axis + 1 :]) % count for axis, count in enumerate(counts)]
+        self.tasks.append(math.prod(counts))
 
     def spans(self, total: int, size: int) -> Iterator[Span]:
         """A stage with a task for each span in `total`."""
@@ -61,7 +62,8 @@ def launch(kernel: Callable[..., None], inputs: tuple, outputs: tuple, aliases: 
     (arrays, results), structure = map(jax.tree.leaves, (inputs, outputs)), jax.tree.structure((*inputs, *outputs))
     arrays = list(map(jax.numpy.asarray, arrays))
     shapes = [(x.dtype.name, x.shape) for x in (*arrays, *results)]
-    name = f"tidar_{kernel.__name__.strip('_')}_{compiler.fingerprint(kernel.__qualname__, structure, shapes, len(arrays), options)}"
+    signature = compiler.fingerprint(kernel.__qualname__, structure, shapes, len(arrays), options)
+    name = f"tidar_{kernel.__name__.strip('_')}_{signature}"
 
     def build(module: ir.Module) -> None:
         with function(module, "body", 4) as (buffers, *place):
