@@ -46,7 +46,7 @@ def attend(
 ) -> Float[Array, "batch kv_heads group rows head_dim"]:
     trains = isinstance(mask, RangeMask)
     require(not (trains and kernel == "triton"), "attention triton only decodes; train with xla or mosaic")
-    attention: Attention
+    attention: Callable[..., Array] = xla.attend_ranges
     if kernel in ("mosaic", "triton"):
         module = importlib.import_module(f"tidar_jax.attention.{kernel}")  # a kernel needs more than the rest does
         attention = functools.partial(on_each_device, module.attend_ranges if trains else module.attend_tree)
@@ -55,8 +55,6 @@ def attend(
     elif platform == "cpu" and (context or own).keys.shape[2] > tiled.TILE:
         # On an accelerator, a loop whose length depends on data would wait for the host.
         attention = functools.partial(on_each_device, tiled.attend_ranges)
-    else:
-        attention = xla.attend_ranges
     return attention(queries, own, context, mask)
 
 
