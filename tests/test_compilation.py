@@ -12,7 +12,6 @@ from tidar_jax.decoding import loop, reader
 from tidar_jax.decoding.sampling import Sampling
 from tidar_jax.decoding.state import idle_state
 from tidar_jax.decoding.step import advance
-from tidar_jax.model.cache import Cache
 
 
 @pytest.fixture
@@ -67,8 +66,7 @@ def test_nothing_compiles_while_the_clock_runs(model, compilations, monkeypatch)
 def test_the_cache_is_updated_in_place(model, program, on_kernels):
     model = model.on_cpu_kernels() if on_kernels else model
     options = {"rows": 8} if program == "adaptive" else {"method": "ar"}
-    state = idle_state(model.decoder(**options), Sampling.create(GenerationConfig()), 1, 512)
-    state = state.replace(cache=Cache.empty(model.transformer, 1, 512))
+    state = idle_state(model.decoder(**options), Sampling.create(GenerationConfig()), 1, 512).with_cache()
     if program == "prefill":
         lowered = reader._read.lower(model.params, model.transformer, state.cache, state.history.tokens[0], 0, 1, 32)
     else:

@@ -15,7 +15,6 @@ from tidar_jax.decoding.decoder import Decoder
 from tidar_jax.decoding.sampling import Sampling
 from tidar_jax.decoding.state import idle_state
 from tidar_jax.decoding.step import advance
-from tidar_jax.model.cache import Cache
 from tidar_jax.model.execution import Execution
 from tidar_jax.model.packing import pack
 from tidar_jax.model.transformer import Transformer
@@ -32,7 +31,7 @@ def compile_loop(layers, budgets, capacity, dump, attention="mosaic"):
         params = Transformer(config, model.drafter).random_params(jax.random.key(0))
         params = pack(jax.tree.map(lambda x: x.astype("bfloat16") if x.ndim == 2 else x, params), model.execution)
         state = idle_state(decoder, Sampling.create(GenerationConfig()), 1, capacity)
-        return params, state.replace(cache=Cache.empty(model, 1, capacity)), jnp.int32(1)
+        return params, state.with_cache(), jnp.int32(1)
 
     params, state, passes = on_h100(jax.eval_shape(build))
     return advance.lower(params, state, passes, passes, budgets).compile({"xla_dump_to": str(dump)}), state

@@ -81,8 +81,8 @@ def test_scaled_rope_far_into_the_context(torch, transformers, tmp_path, name, d
     positions, tokens = [0, 256, 257, 4094, 4095, 16_383, 16_384, 32_768, 79_999, 80_000], list(range(3, 13))
     inputs = {"position_ids": torch.tensor([positions]), "attention_mask": torch.ones(1, 10)}
     expected = theirs(torch.tensor([tokens]), **inputs).logits[0].numpy()
-    ours = tidar_jax.load(tmp_path, dtype=dtype, attention="auto" if dtype == "float32" else "xla")
-    for platform in ("cpu", "gpu"):  # the second rounds activations to the dtype too
+    for attention, platform in (("auto", "cpu"), ("xla", "cpu"), ("xla", "gpu")):  # the last rounds activations too
+        ours = tidar_jax.load(tmp_path, dtype=dtype, attention=attention)
         execution = dataclasses.replace(ours.transformer.execution, platform=platform)
         model = dataclasses.replace(ours, transformer=ours.transformer.clone(execution=execution))
         error = np.abs(tiny.causal_logits(model, tokens, positions) - expected).max()

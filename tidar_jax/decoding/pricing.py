@@ -21,7 +21,6 @@ from tidar_jax.decoding.prefill import Request, capacity_of, state_for
 from tidar_jax.decoding.state import Status
 from tidar_jax.decoding.step import advance
 from tidar_jax.decoding.warm_up import compiling
-from tidar_jax.model.cache import Cache
 from tidar_jax.model.device import identify_device, usual_rows
 from tidar_jax.model.layers import Params
 
@@ -120,8 +119,7 @@ def _time_passes(
     params: Params, decoder: Decoder, requests: Sequence[Request], batch: int, context: int
 ) -> dict[int, float]:
     """The best of several turns, after `context` made-up tokens."""
-    state = state_for(decoder, GenerationConfig(), requests, batch)
-    state = state.replace(cache=state.cache or Cache.empty(decoder.model, batch, state.capacity))
+    state = state_for(decoder, GenerationConfig(), requests, batch).with_cache()
     tokens = np.tile(np.arange(state.capacity, dtype=np.int32) % decoder.vocab_size, (batch, 1))
     state = state.replace(history=state.history._replace(tokens=jax.device_put(tokens)))
     with compiling(params, state, decoder.budgets):

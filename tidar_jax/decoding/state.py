@@ -89,6 +89,10 @@ class State(struct.PyTreeNode):
         placed = jax.device_put(status.astype(np.int32))
         return self.replace(history=self.history._replace(status=placed))
 
+    def with_cache(self) -> Self:
+        """For running passes without admitting a prompt."""
+        return self.replace(cache=self.cache or Cache.empty(self.decoder.model, 1, self.capacity))
+
     def with_price(self, price: float) -> Self:
         return self.replace(price=jax.device_put(np.float32(price)))
 

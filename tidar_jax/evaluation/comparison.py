@@ -148,7 +148,7 @@ def _peak_bytes(model: Model, case: Case) -> int:
     decoder = model.decoder(prompts, **dataclasses.asdict(case.config))
     requests, rows = make_requests(model.transformer, case.prompts, case.config, None), decoder.budgets[-1]
     with jax.set_mesh(model.mesh):
-        state = state_for(decoder, case.config, requests, len(prompts))
+        state = state_for(decoder, case.config, requests, len(prompts)).with_cache()
         program = advance.lower(model.params, state, 1, rows, decoder.compiled_with(rows)).compile()
     memory: Any = program.memory_analysis()
     return memory.argument_size_in_bytes + memory.temp_size_in_bytes

@@ -33,6 +33,10 @@ class Grid:
             yield [self._task // math.prod(counts[axis + 1 :]) % count for axis, count in enumerate(counts)]
         self.tasks.append(math.prod(counts))
 
+    def first_task(self, tasks: int) -> Value:
+        """Where this worker will most likely begin, in a stage with that many."""
+        return self.worker * tasks // compiler.target().threads
+
     def spans(self, total: int, size: int) -> Iterator[Span]:
         """A stage with a task for each span in `total`."""
         whole, rest = divmod(total, size)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Array, Float
 
-from tidar_jax.ops.cpu.language import CACHE_LINE, LANES, Span, Tensor, Value, local, loop, prefetch, spans, where
+from tidar_jax.ops.cpu.language import CACHE_LINE, LANES, Span, Tensor, Value, local, loop, prefetch, spans, when, where
 from tidar_jax.ops.cpu.launch import Grid, by_rows, floats, launch, require_shape
 from tidar_jax.ops.cpu.maths import ReadAhead, exp, multiply, normalized, padded, sweeps, tiling
 from tidar_jax.ops.cpu.panels import PANEL, Panels
@@ -46,8 +46,10 @@ def _project(
 ) -> None:
     weight, bias, lora, rows = linear.weight, linear.bias, linear.lora, normed.shape[0]
     x, y = x.reshape(rows, -1), y.reshape(rows, -1)
+    panels = weight.values.shape[0]
 
     for tile in grid.spans(rows, _ROWS_PER_TASK):
+        _fetch(lora.down.values if lora else weight.values[grid.first_task(panels)])
         for row in loop(tile.start + tile.size, tile.start):
             for span, value in normalized(x[row], norm):
                 normed[row, span] = value
@@ -60,9 +62,10 @@ def _project(
 
     for (panel,) in grid.stage(weight.values.shape[0]):
         ahead = _read_ahead(weight, panel, rows)
+        with when(panel == grid.first_task(panels)):
+            _fetch(weight.values[panel])
         if lora:
-            for offset in loop(lora.up.shape[1] * lora.up.bytes_per_input, step=CACHE_LINE):
-                prefetch(lora.up.values[panel].address + offset)
+            _fetch(lora.up.values[panel])
         for tile in spans(rows, tiling(rows, 2)[0]):
             sums = _product(normed.window(tile), weight, panel, ahead)
             adapted = _product(low.window(tile), lora.up, panel) if lora else sums
@@ -90,6 +93,12 @@ def _project(
         for tile in grid.spans(rows, _ROWS_PER_TASK):
             for row in loop(tile.start + tile.size, tile.start):
                 _split_heads(y[row], row, finish, *heads)
+
+
+def _fetch(weights: Tensor) -> None:
+    """The start of a stream, which no earlier step has read ahead to."""
+    for offset in loop(min(math.prod(weights.shape) * weights.dtype.itemsize, _LEAD), step=CACHE_LINE):
+        prefetch(weights.address + offset)
 
 
 def _product(x: Tensor, weight: Panels, panel: Value, ahead: ReadAhead | None = None) -> Tensor:
