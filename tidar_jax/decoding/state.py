@@ -13,7 +13,7 @@ from tidar_jax.decoding.decoder import Decoder
 from tidar_jax.decoding.sampling import Sampling
 from tidar_jax.model.cache import Cache
 
-_OPENING_CREDIT = 4.0
+_OPENING_CREDIT = 2.0  # in plain passes: a few misses, and little to lose on a short answer
 
 
 class Status(enum.IntEnum):
