@@ -25,7 +25,7 @@ _builder = ContextVar[ir.IRBuilder]("builder")
 
 
 def _operator(on_ints: str, on_floats: str = "", swapped: bool = False) -> Callable[["Value", Any], "Value"]:
-    def apply(self: "Value", other: Any) -> Value:
+    def apply(self: "Value", other: Any) -> "Value":
         a, b = _alike(other, self) if swapped else _alike(self, other)
         return Value(getattr(_builder.get(), on_floats if _element(a.type) == FLOAT else on_ints)(a, b))
 
@@ -33,7 +33,7 @@ def _operator(on_ints: str, on_floats: str = "", swapped: bool = False) -> Calla
 
 
 def _comparison(sign: str) -> Callable[["Value", Any], "Value"]:
-    def apply(self: "Value", other: Any) -> Value:
+    def apply(self: "Value", other: Any) -> "Value":
         (a, b), builder = _alike(self, other), _builder.get()
         return Value((builder.fcmp_ordered if _element(a.type) == FLOAT else builder.icmp_signed)(sign, a, b))
 
