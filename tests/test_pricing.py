@@ -85,7 +85,7 @@ def real_seconds(monkeypatch):
 
 @pytest.mark.parametrize("on_kernels", [True, False])
 def test_a_wrong_price_is_corrected_only_where_rows_cannot_change_the_tokens(model, priced, real_seconds, on_kernels):
-    priced({1: 1, 4: 1.01})
+    priced({1: 1, 4: 1})
     real_seconds({1: 1, 4: 3})
     reciting = losing(model).on_cpu_kernels() if on_kernels else losing(model)
     *_, last = reciting.updates([[3]], **LOSING)
