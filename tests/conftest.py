@@ -13,6 +13,7 @@ from tidar_jax.decoding import loop, pricing
 from tidar_jax.decoding.state import Draft
 
 os.environ["HF_DATASETS_OFFLINE"] = "1"  # or reading a local file reports it to the library's makers
+CORRECT = pricing.Prices.correct
 
 
 def pytest_configure(config):
@@ -38,12 +39,13 @@ def steady_device(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         patch.setattr(pricing, "_time_passes", made_up_times)
+        patch.setattr(pricing.Prices, "correct", lambda *_: None)
         yield
 
 
 def made_up_times(params, decoder, requests, batch, context):
-    """Up to 32 rows are free. No real pass is this quick, so none shows that the machine was busy."""
-    return {rows: 1e-9 * max(batch * rows / 32, 1) for rows in decoder.budgets}
+    """Up to 32 rows are free."""
+    return {rows: max(batch * rows / 32, 1) for rows in decoder.budgets}
 
 
 @pytest.fixture
@@ -52,6 +54,7 @@ def priced(monkeypatch, tmp_path):
 
     def price(seconds):
         monkeypatch.setattr(pricing, "_known", {})
+        monkeypatch.setattr(pricing.Prices, "correct", CORRECT)
         monkeypatch.setattr(pricing, "cache_folder", lambda: tmp_path)
         monkeypatch.setattr(pricing, "search", lambda *_: dict(seconds))
         return tmp_path

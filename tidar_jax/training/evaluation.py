@@ -12,6 +12,7 @@ from tidar_jax.api import Model, Result
 from tidar_jax.config.training import EvaluationConfig
 from tidar_jax.data.batches import Batch
 from tidar_jax.decoding.result import tokens_per_forward, tokens_per_second
+from tidar_jax.model.device import usual_rows
 from tidar_jax.model.layers import Params
 from tidar_jax.training.metrics import average
 from tidar_jax.training.objective import Metrics, Objective
@@ -33,6 +34,12 @@ def decode_held_out(
     model: Model, prompts: Sequence[list[int]], config: EvaluationConfig, **options: Any
 ) -> list[Result]:
     return model.generate(prompts[: config.prompts], max_new_tokens=config.new_tokens, batch_size=1, **options)
+
+
+def repeatable_rows(model: Model) -> int | None:
+    """A fixed budget where `adaptive` would follow the clock, so that a run's metrics are the same each time."""
+    execution, drafter = model.transformer.execution, model.transformer.drafter
+    return max(usual_rows(execution), 2 + drafter.block_size) if drafter and execution.on_cpu_kernels else None
 
 
 def comparison(model: Model, prompts: Sequence[list[int]], config: EvaluationConfig) -> str:

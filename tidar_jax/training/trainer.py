@@ -110,7 +110,8 @@ class Trainer:
         record = evaluation.held_out_metrics(self._objective, self._state.trained, self._frozen, batches)
         if config.evaluation.prompts and jax.process_count() == 1:  # the decoder's loop runs in one process
             model = Model.of(self.bundle(), self._execution).on_cpu_kernels()
-            results = evaluation.decode_held_out(model, self._corpus.held_out_prompts(), config.evaluation)
+            prompts, rows = self._corpus.held_out_prompts(), evaluation.repeatable_rows(model)
+            results = evaluation.decode_held_out(model, prompts, config.evaluation, rows=rows)
             record["tokens_per_forward"] = tokens_per_forward(results)
         return record
 
