@@ -37,6 +37,9 @@ def dense(queries, new, past, mask):
         live = jnp.arange(keys) < mask.length[:, None]
         past = jax.tree.map(lambda x: jnp.where(live[:, None, :, None], x, 0), past)
         visible = [mask.visible, live[:, None].repeat(rows, 1)]
+        if mask.window:
+            for part, positions in enumerate([mask.positions[:, None], jnp.arange(keys)]):
+                visible[part] &= mask.positions[..., None] - positions < mask.window
     else:
         visible = [mask.new.dense(rows), *([mask.past.dense(keys)] if past else [])]
     source = jax.tree.map(lambda *parts: jnp.concatenate(parts, 2), new, past) if past else new
@@ -45,14 +48,16 @@ def dense(queries, new, past, mask):
     return jnp.einsum("bhgrk,bhkd->bhgrd", weights, source.values, precision="highest")
 
 
-def tree_inputs(heads, rows, lengths, capacity, dtype, causal=False):
+def tree_inputs(heads, rows, lengths, capacity, dtype, causal=False, window=None):
     """The dead part of the cache is NaN."""
     random = np.random.default_rng(0)
     queries, new, cache = _arrays(random, heads, len(lengths), rows, capacity, dtype)
     dead = np.arange(capacity)[:, None] >= np.reshape(lengths, (-1, 1, 1, 1))
     cache = jax.tree.map(lambda x: np.where(dead, np.array(np.nan, x.dtype), x), cache)
     visible = [np.tri(rows, dtype=bool) if causal else _shuffled_tree(random, rows) for _ in lengths]
-    return Inputs(queries, new, cache, TreeMask(np.int32(lengths), np.array(visible)))
+    mask = TreeMask(np.int32(lengths), np.array(visible))
+    positions = mask.length[:, None] + mask.visible.sum(-1, dtype=np.int32) - 1
+    return Inputs(queries, new, cache, mask.within(window, positions) if window else mask)
 
 
 def range_inputs(heads, layout, batch, length, dtype):

@@ -98,6 +98,19 @@ def test_shallow_trees(heads, rows, lengths, capacity):
     assert_output(interpreters.mosaic(*inputs), inputs)
 
 
+@pytest.mark.parametrize("backend", ["xla", "cpu", MOSAIC, TRITON])
+@pytest.mark.parametrize(
+    ("rows", "lengths", "window", "causal"),
+    [(20, [1, 190], 3, False), (9, [99, 256], 100, False), (70, [140], 40, True)],
+)
+def test_a_sliding_window_reads_nothing_far_before_it(backend, rows, lengths, window, causal):
+    inputs = tree_inputs(Heads(1, 2, 64), rows, lengths, 256, dtype_for(backend, "float16"), causal, window)
+    inputs = for_backend(backend, inputs)
+    far = np.arange(256)[:, None] < (np.reshape(lengths, (-1, 1, 1, 1)) - window - 32) // 64 * 64
+    spoilt = inputs._replace(past=jax.tree.map(lambda x: np.where(far, np.array(np.nan, x.dtype), x), inputs.past))
+    assert_output(DECODERS[backend](*(spoilt if causal else shallow(spoilt))), inputs)
+
+
 @pytest.mark.parametrize(("rows", "lengths"), [(1, [2048]), (5, [0, 1023, 1025, 2304]), (40, [1100]), (2, [900])])
 @pytest.mark.parametrize("backend", ["xla", "cpu"])
 def test_a_long_cache(backend, rows, lengths):
@@ -229,17 +242,18 @@ def repeated(run):
 @pytest.mark.parametrize("backend", ["mosaic", "triton"])
 @pytest.mark.parametrize("model", MODELS)
 @pytest.mark.parametrize(
-    ("rows", "lengths", "dtype"),
+    ("rows", "lengths", "dtype", "window"),
     [
-        (1, [3001], "bfloat16"),
-        (20, [0, 1, 64, 777, 4096], "float16"),
-        (272, [1024], "bfloat16"),
-        (1024, [129], "bfloat16"),
+        (1, [3001], "bfloat16", None),
+        (20, [0, 1, 64, 777, 4096], "float16", None),
+        (272, [1024], "bfloat16", None),
+        (1024, [129], "bfloat16", None),
+        (64, [100, 3001], "bfloat16", 700),
     ],
 )
-def test_decoding_on_a_card(backend, model, rows, lengths, dtype):
+def test_decoding_on_a_card(backend, model, rows, lengths, dtype, window):
     run = jax.jit(on_this_card(backend))
-    inputs = jax.device_put(tree_inputs(MODELS[model], rows, lengths, 4096, dtype, causal=rows == 1024))
+    inputs = jax.device_put(tree_inputs(MODELS[model], rows, lengths, 4096, dtype, rows == 1024, window))
     assert_output(repeated(lambda: run(*inputs)), inputs)
     if backend == "mosaic" and rows < 1024:
         assert_output(repeated(lambda: run(*shallow(inputs))), inputs)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from benchmarks.cards import CARDS
 from tidar_jax.ops import xla
 from tidar_jax.ops.xla import Gate, Heads, Linear, LoRA, Norm, Residual, Rotation
 
@@ -82,3 +83,14 @@ def test_only_the_accepted_rows_enter_the_cache(mosaic, head_dim):
     ):
         expected[0, :, 1:4], expected[2, :, 7] = source[0][:, [0, 2, 3]], source[2, :, 0]
         np.testing.assert_array_equal(got, expected)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("rows", [9, 35])
+def test_rows_that_fill_no_whole_tile_compile(rows):
+    """The interpreter does not know that the copy engine takes rows in eights."""
+    from tidar_jax.ops import mosaic
+
+    x, linear, dtype, *rest = projection("gate", 2, rows, 128, 256, 0, "float16")
+    program = jax.jit(lambda x, linear, *rest: mosaic.project(x, linear, dtype, *rest))
+    assert "mosaic_gpu" in program.lower(*CARDS["h100"].holding((x, linear, *rest))).compile().as_text()

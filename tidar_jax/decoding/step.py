@@ -20,7 +20,7 @@ from tidar_jax.decoding.state import Cache, DecodeConfig, Draft, History, PassLo
 from tidar_jax.decoding.verification import InUse, Sampler, Verified, verify
 from tidar_jax.model.transformer import CLEAN, Rows, Transformer
 from tidar_jax.model.weights import Params
-from tidar_jax.ops.attention import WINDOW, TreeMask
+from tidar_jax.ops.attention import RECENT, TreeMask
 from tidar_jax.text.tokenizer import shared_length
 
 _Carry = tuple[State, Array, Array]  # with the passes done, and the rows wanted next
@@ -48,7 +48,7 @@ def step(params: Params, state: State, rows: int | None = None) -> State:
     layout, inputs, visible = _each_request(lay_out, state.draft, cache.length)
     if rows == 1 or not method.block_size:
         inputs = inputs._replace(slots=None)  # no masks, so no LoRA to compute
-    mask = TreeMask(cache.length, visible, is_shallow=2 * method.block_size <= WINDOW)
+    mask = TreeMask(cache.length, visible, is_shallow=2 * method.block_size <= RECENT)
     hidden, new = model.forward(params, inputs, mask, cache.layers)
     logits = model.logits(params, hidden)
 

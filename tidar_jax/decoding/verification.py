@@ -16,7 +16,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, UInt32
 
 from tidar_jax.decoding.methods import Layout
 from tidar_jax.decoding.state import DecodeConfig, Draft, History, Logprobs, Sampling, Status
-from tidar_jax.ops.attention import WINDOW
+from tidar_jax.ops.attention import RECENT
 from tidar_jax.ops.device import Execution
 
 Logits = Float[Array, " vocab"]
@@ -220,7 +220,7 @@ def _all_at_once(choose: _Choose, follow: _Follow, history: History, length: Arr
 
     children = jnp.where(statuses == Status.RUNNING, jax.vmap(follow)(index, chosen), 0)
     is_reached = jnp.where(index == 0, history.status == Status.RUNNING, children[draft.parents] == index)
-    accepted = (is_reached | ~lineage).all(-1) & (depths < WINDOW)  # a deeper node may not have seen all its path
+    accepted = (is_reached | ~lineage).all(-1) & (depths < RECENT)  # a deeper node may not have seen all its path
     path, count = (accepted & (depths == index[:, None])).argmax(-1), accepted.sum(dtype=jnp.int32)
 
     last, depth = path[count - 1], jnp.arange(len(history.tokens)) - length - 1

@@ -6,14 +6,14 @@ A pass's rows attend to two sets of keys: the *past* ones, left by earlier passe
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int
 
-WINDOW = 32
+RECENT = 32  # a row's last keys, among which lie all those of a shallow tree
 
 
 class KeysValues(struct.PyTreeNode):
@@ -26,12 +26,34 @@ class KeysValues(struct.PyTreeNode):
 class TreeMask(struct.PyTreeNode):
     """Decoding and prefill: every row sees the live part of the cache, and the rows `visible` names.
 
-    Every row must see at least one row, normally itself. If `is_shallow`, only its last `WINDOW` rows need count.
+    Every row must see at least one row, normally itself. If `is_shallow`, only its last `RECENT` rows need count.
+    With a sliding `window`, a row sees no key that is as many `positions` before it, or more.
     """
 
     length: Int[Array, " batch"]
     visible: Bool[Array, "batch rows rows"]
     is_shallow: bool = struct.field(pytree_node=False, default=False)
+    window: int | None = struct.field(pytree_node=False, default=None)
+    positions: Int[Array, "batch rows"] | None = None
+
+    def within(self, window: int, positions: Int[Array, "batch rows"]) -> Self:
+        return self.replace(window=window, positions=positions)
+
+    @property
+    def start(self) -> Int[Array, "batch rows"] | None:
+        """The first position in each row's window, if there is one."""
+        return None if self.positions is None else jnp.maximum(self.positions + 1 - self.window, 0)
+
+    @property
+    def earliest(self) -> Int[Array, " batch"]:
+        """No row sees a cached key before this one."""
+        return jnp.maximum(self.length + 1 - self.window, 0) if self.window else jnp.zeros_like(self.length)
+
+    @property
+    def new_seen(self) -> Bool[Array, "batch rows rows"]:
+        """`visible`, less what the window hides."""
+        start = self.start
+        return self.visible if start is None else self.visible & (self.positions[:, None] >= start[..., None])
 
 
 class KeyRange(struct.PyTreeNode):
@@ -50,6 +72,13 @@ class RangeMask(struct.PyTreeNode):
 
     new: KeyRange
     past: KeyRange | None = None
+
+    def within(self, window: Array | int, positions: Int[Array, "batch rows"]) -> "RangeMask":
+        """Under a sliding window. A row's new keys have consecutive positions, and its past ones start at zero."""
+        new = KeyRange(jnp.maximum(self.new.start, jnp.arange(positions.shape[1]) + 1 - window), self.new.stop)
+        if (past := self.past) is not None:
+            past = KeyRange(jnp.clip(past.start + positions + 1 - window, past.start, past.stop), past.stop)
+        return RangeMask(new, past)
 
 
 Mask = TreeMask | RangeMask
@@ -130,11 +159,17 @@ def attend_tree(
     cache: KeysValues,
     mask: TreeMask,
 ) -> Float[Array, "batch kv_heads group rows head_dim"]:
-    """Reads the whole cache, live or not, so its values must be finite."""
-    capacity = cache.keys.shape[2]
-    live = jnp.arange(capacity) < mask.length[:, None]
-    cached = attend_part(queries, cache, live[:, None], blocks=math.gcd(capacity // CACHE_BLOCK or 1, capacity))
-    return merge(attend_part(queries, new, mask.visible), cached).output()
+    """Reads the whole cache or a whole window of it, live or not, so its values must be finite."""
+    capacity, start = cache.keys.shape[2], mask.start
+    index = jnp.arange(capacity)[None]
+    if mask.window and mask.window < capacity:
+        first = jnp.minimum(mask.earliest, capacity - mask.window)
+        in_window = jax.vmap(lambda x, first: jax.lax.dynamic_slice_in_dim(x, first, mask.window, 1))
+        cache, index = jax.tree.map(lambda x: in_window(x, first), cache), first[:, None] + index[:, : mask.window]
+    live, keys = (index < mask.length[:, None])[:, None], index.shape[1]
+    seen = live if start is None else live & (index[:, None] >= start[..., None])
+    cached = attend_part(queries, cache, seen, blocks=math.gcd(keys // CACHE_BLOCK or 1, keys))
+    return merge(attend_part(queries, new, mask.new_seen), cached).output()
 
 
 def attend_ranges(

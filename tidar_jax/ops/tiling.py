@@ -18,20 +18,31 @@ TILE = 64  # of queries and of keys alike
 
 
 class TiledMask(NamedTuple):
-    """A `TreeMask` for folded rows. `new_tiles` counts up to the last new tile that a query tile sees."""
+    """A `TreeMask` for folded rows. `new_tiles` counts up to the last new tile that a query tile sees.
+
+    Under a sliding window, a row sees the cache from its `start` on, and none sees a tile before `first_tile`.
+    """
 
     length: Int[Array, " batch"]
     new_tiles: Int[Array, "batch query_tiles"]
     visible: Int8[Array, "batch padded_rows new_keys"]
+    first_tile: Int[Array, " batch"] | None
+    start: Int[Array, "batch padded_rows"] | None
 
 
 def tile_mask(mask: TreeMask, group: int, capacity: int) -> TiledMask:
     """The same in every layer, so XLA builds it once a pass."""
-    visible = pad_to(TILE, jnp.tile(mask.visible, (1, group, 1)), axes=(1, 2))
+    visible = pad_to(TILE, jnp.tile(mask.new_seen, (1, group, 1)), axes=(1, 2))
     batch, padded_rows, new_keys = visible.shape
     reach = jnp.where(visible, jnp.arange(new_keys, dtype=jnp.int32) // TILE + 1, 0)
     new_tiles = reach.reshape(batch, padded_rows // TILE, -1).max(-1)
-    return TiledMask(jnp.minimum(mask.length, capacity).astype(jnp.int32), new_tiles, visible.astype(jnp.int8))
+    length, first_tile = jnp.minimum(mask.length, capacity).astype(jnp.int32), mask.earliest // TILE
+    window = (first_tile, folded(mask.start, group)) if mask.window else (None, None)
+    return TiledMask(length, new_tiles, visible.astype(jnp.int8), *window)
+
+
+def folded(by_row: Int[Array, "batch rows"], group: int) -> Int[Array, "batch padded_rows"]:
+    return pad_to(TILE, jnp.tile(by_row, (1, group)), axes=(1,))
 
 
 def count_splits(mask: TiledMask, cache: KeysValues) -> int:
@@ -83,5 +94,6 @@ def require_supported(queries: Array, new: KeysValues, past: KeysValues | None, 
     if isinstance(mask, TreeMask):
         require_shape("mask.length", mask.length, batch)
         require_shape("mask.visible", mask.visible, batch, rows, rows)
+        require_shape("mask.positions", mask.positions, batch, rows)
     else:
         require_shape("key ranges", mask, batch, rows)

@@ -28,7 +28,7 @@ def attend_tree(
     tiled = tile_mask(mask, group, capacity)
     splits = count_splits(tiled, cache)
     outputs, log_totals = jax_triton.triton_call(
-        *tiled,
+        *(tiled.length if part is None else part for part in tiled),  # an absent part is never read
         queries,
         new.keys,
         new.values,
@@ -42,6 +42,7 @@ def attend_tree(
         grid=(batch * kv_heads, tiled.new_tiles.shape[1], splits),
         name="attend_tree",
         num_stages=STAGES,
+        has_window=mask.window is not None,
         kv_heads=kv_heads,
         folded_rows=group * rows,
         rows=rows,
@@ -57,6 +58,8 @@ def _attend_split(
     lengths: tl.tensor,
     new_tiles: tl.tensor,
     visible: tl.tensor,
+    first_tiles: tl.tensor,
+    starts: tl.tensor,
     queries: tl.tensor,
     new_keys: tl.tensor,
     new_values: tl.tensor,
@@ -64,6 +67,7 @@ def _attend_split(
     cache_values: tl.tensor,
     outputs: tl.tensor,
     log_totals: tl.tensor,
+    has_window: tl.constexpr,
     kv_heads: tl.constexpr,
     folded_rows: tl.constexpr,
     rows: tl.constexpr,
@@ -79,9 +83,12 @@ def _attend_split(
     query = tl.load(queries + (head * folded_rows + row[:, None]) * head_dim + dims, is_real[:, None], 0.0)
 
     length = tl.load(lengths + batch)
-    cache_tiles = tl.cdiv(length, _TILE)
-    key_tiles = cache_tiles + tl.load(new_tiles + mask_tile)
-    start, stop = key_tiles * split // tl.num_programs(2), key_tiles * (split + 1) // tl.num_programs(2)
+    cache_tiles, first_tile, first_seen = tl.cdiv(length, _TILE), 0, 0
+    if has_window:
+        first_tile, first_seen = tl.load(first_tiles + batch), tl.load(starts + mask_tile * _TILE + within[:, None])
+    key_tiles = cache_tiles + tl.load(new_tiles + mask_tile) - first_tile
+    start = first_tile + key_tiles * split // tl.num_programs(2)
+    stop = first_tile + key_tiles * (split + 1) // tl.num_programs(2)
 
     # As if one hidden key of value zero had been seen, so that an empty split does not divide by zero.
     weighted = tl.zeros((_TILE, head_dim), tl.float32)
@@ -94,7 +101,7 @@ def _attend_split(
             tl.load(cache_values + places, live[:, None], 0.0),
         )
         weighted, denominator, running_max = _add_tile(
-            weighted, denominator, running_max, query, keys, values, live[None, :], scale
+            weighted, denominator, running_max, query, keys, values, live[None, :] & (key[None, :] >= first_seen), scale
         )
     for tile in range(tl.maximum(start, cache_tiles), stop):
         key = (tile - cache_tiles) * _TILE + within

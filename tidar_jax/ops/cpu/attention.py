@@ -25,6 +25,7 @@ from tidar_jax.ops.cpu.language import (
     spans,
     vector,
     when,
+    where,
 )
 from tidar_jax.ops.cpu.maths import ReadAhead, across_lanes, exp, multiply, padded, sweeps, transpose
 from tidar_jax.ops.cpu.runtime import Grid, floats, launch, require_shape
@@ -44,6 +45,7 @@ def attend_tree(
             require_shape(f"{name} keys and values", array, np.float32, batch, kv_heads, count, head_dim)
     require_shape("the cache's length", mask.length, np.int32, batch)
     require_shape("the visibility", mask.visible, bool, batch, rows, rows)
+    require_shape("the positions", mask.positions, np.int32, batch, rows)
 
     size = _queries_per_task(batch * kv_heads, group * rows)
     scores = floats(target().threads, size, padded(capacity + rows + _BLOCK))
@@ -67,24 +69,35 @@ def _attend(grid: Grid, queries: Tensor, new: Any, cache: Any, mask: Any, out: T
     for batch, head, tile in grid.stage(batches, kv_heads, -(-group * rows // size)):
         first = minimum(tile * size, group * rows - size)  # the last tile may overlap the one before
         length = minimum(maximum(mask.length[batch], 0), cache.keys.shape[2])
+        # What a sliding window has passed is skipped in whole vectors, so that each key keeps its lane.
+        skipped = maximum(length + 1 - mask.window, 0) // LANES * LANES if mask.window else 0
+        length -= skipped
+        keys, values = (each[batch, head].window(Span(skipped)) for each in (cache.keys, cache.values))
         scores, tile_queries = (
             scratch[grid.worker],
             queries[batch, head].reshape(-1, head_dim).window(Span(first, size)),
         )
-        _score(scores, tile_queries, cache.keys[batch, head], length)
+        _score(scores, tile_queries, keys, length)
         _score(scores.window(Span(0, size), Span(length)), tile_queries, new.keys[batch, head], rows)
 
         # The rows that a query sees move up to their positions, which is where the cache would hold them.
         denominators = local(size)
         for query in loop(size):
             visible, count = mask.visible[batch, (first + query) % rows], Variable(length)
+            if mask.window:
+                start = mask.positions[batch, (first + query) % rows] + 1 - mask.window
+                for key in loop(minimum(start - skipped, length)):
+                    scores[query, key] = -math.inf
             for row in loop(rows):
-                scores[query, count.value] = scores[query, length + row]
+                score = scores[query, length + row]
+                scores[query, count.value] = (
+                    where(mask.positions[batch, row] < start, -math.inf, score) if mask.window else score
+                )
                 with when(visible[row] != 0):
                     count.value += 1
             denominators[query] = _exponentiate(scores[query], count.value, head_dim**-0.5)
 
-        weighted = _weigh(scores, cache.values[batch, head], length, vectors)
+        weighted = _weigh(scores, values, length, vectors)
         for query in loop(size):
             member, new_row = (first + query) // rows, (first + query) % rows
             sums, position = [Variable(weighted[query, Span(span.start)]) for span in vectors], Variable(length)

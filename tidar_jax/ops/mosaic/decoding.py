@@ -1,7 +1,7 @@
 """Decode attention whose bits do not depend on the shape of the draft.
 
 A tensor core's sum depends on where each key lies in its tile, and a node's ancestors lie anywhere among a pass's rows.
-So each row's last `WINDOW` keys are added up one by one, oldest first. All its older keys are in the cache, and go
+So each row's last `RECENT` keys are added up one by one, oldest first. All its older keys are in the cache, and go
 through the tensor cores in a fixed number of splits.
 """
 
@@ -17,14 +17,15 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Int
 
 from tidar_jax.config.errors import require
-from tidar_jax.ops.attention import WINDOW, KeysValues, TreeMask
+from tidar_jax.ops.attention import RECENT, KeysValues, TreeMask
 from tidar_jax.ops.mosaic import prefill, tiles
 from tidar_jax.ops.mosaic.tiles import Ref, Scalar, Softmax, copyable, launch, load_vector, span
-from tidar_jax.ops.tiling import TILE, pad_to, require_supported
+from tidar_jax.ops.tiling import TILE, folded, require_supported
 
 STAGES = 2
 BLOCKS = 64  # for one row: splits of all the KV heads
-RECENT_TILES = 2  # of the cache, which hold its part of any window
+RECENT_TILES = 2  # of the cache, which hold its part of any row's recent keys
+_FEW_ROWS = 8
 
 
 def attend_tree(
@@ -38,60 +39,73 @@ def attend_tree(
         return prefill.attend_tree(queries, new, cache, mask)
 
     length = jnp.minimum(mask.length, capacity).astype(jnp.int32)
-    older, window = _windows(length, mask.visible)
-    older, splits = pad_to(TILE, jnp.tile(older, (1, group)), axes=(1,)), min(max(BLOCKS // kv_heads, 1), 16)
-    folded, scored_tiles = (batch, kv_heads, older.shape[1]), RECENT_TILES + -(-rows // TILE)
+    stop, recent = _recent_keys(length, mask)
+    window = (mask.earliest // TILE, folded(mask.start, group)) if mask.window else None
+    stop, splits = folded(stop, group), min(max(BLOCKS // kv_heads, 1), 16)
+    by_row, scored_tiles = (batch, kv_heads, stop.shape[1]), RECENT_TILES + -(-rows // TILE)
     parts = launch(
         functools.partial(_attend_older),
-        (batch * kv_heads, older.shape[1] // TILE, splits + scored_tiles),
-        (length, older, copyable(queries.reshape(batch, kv_heads, -1, head_dim)), copyable(new.keys), cache),
+        (batch * kv_heads, stop.shape[1] // TILE, splits + scored_tiles),
+        (length, stop, window, *jax.tree.map(copyable, (queries.reshape(batch, kv_heads, -1, head_dim), new)), cache),
         (
-            jax.ShapeDtypeStruct((splits, *folded, head_dim), queries.dtype),
-            jax.ShapeDtypeStruct((splits, *folded), jnp.float32),
-            jax.ShapeDtypeStruct((*folded, scored_tiles * TILE), jnp.float32),
+            jax.ShapeDtypeStruct((splits, *by_row, head_dim), queries.dtype),
+            jax.ShapeDtypeStruct((splits, *by_row), jnp.float32),
+            jax.ShapeDtypeStruct((batch, kv_heads, scored_tiles * TILE, head_dim), queries.dtype),
+            jax.ShapeDtypeStruct((*by_row, scored_tiles * TILE), jnp.float32),
         ),
         reduction_scratch_bytes=0,
     )
+    heads = 1 if rows <= _FEW_ROWS else group  # in a block, where they share the loads of their values
     (attended,) = launch(
-        functools.partial(_merge),
-        (batch, rows, kv_heads * group),
-        (length, window, new.values, cache.values, *parts),
+        functools.partial(_merge, heads=heads),
+        (batch, rows, kv_heads * group // heads),
+        (recent, *parts),
         (jax.ShapeDtypeStruct((batch, rows, kv_heads * group, head_dim), queries.dtype),),
         reduction_scratch_bytes=0,
     )
     return attended.swapaxes(1, 2).reshape(queries.shape).astype(jnp.float32)
 
 
-def _windows(length: Int[Array, " batch"], visible: Array) -> tuple[Int[Array, "batch rows"], Array]:
-    """How many keys lie before each row's window, and where the window's keys are among the scores, or -1.
+def _recent_keys(length: Int[Array, " batch"], mask: TreeMask) -> tuple[Int[Array, "batch rows"], Array]:
+    """How many keys are older than each row's recent ones, and where those are among the scores, or else -1.
 
     The same in every layer, so XLA builds it once a pass.
     """
-    ranks = visible.cumsum(-1, dtype=jnp.int32)
+    ranks = mask.visible.cumsum(-1, dtype=jnp.int32)
     # Places in the row's own text, counted from the cache's end.
-    places = ranks[..., -1:] - WINDOW + jnp.arange(WINDOW, dtype=jnp.int32)
-    in_new = RECENT_TILES * TILE + (ranks[:, :, None] <= places[..., None]).sum(-1, dtype=jnp.int32)
-    length = length[:, None, None]
-    in_cache = jnp.where(length + places >= 0, length + places - _first_recent_tile(length) * TILE, -1)
-    return (length + jnp.minimum(places, 0))[..., 0], jnp.where(places >= 0, in_new, in_cache)
+    places = ranks[..., -1:] - RECENT + jnp.arange(RECENT, dtype=jnp.int32)
+    new_rows = (ranks[:, :, None] <= places[..., None]).sum(-1, dtype=jnp.int32)
+    length, is_new = length[:, None, None], places >= 0
+    is_seen = length + places >= 0
+    if (start := mask.start) is not None:
+        is_seen = jnp.where(
+            is_new, jnp.take_along_axis(mask.new_seen, new_rows, -1), length + places >= start[..., None]
+        )
+    keys = jnp.where(is_new, RECENT_TILES * TILE + new_rows, length + places - _first_recent_tile(length) * TILE)
+    return (length + jnp.minimum(places, 0))[..., 0], jnp.where(is_seen, keys, -1)
 
 
 def _first_recent_tile(length: Array) -> Array:
-    return lax.div(jnp.maximum(length - WINDOW, 0), TILE)
+    return lax.div(jnp.maximum(length - RECENT, 0), TILE)
 
 
 def _attend_older(
     place: Sequence[Scalar],
     lengths: Int[Ref, " batch"],
-    older: Int[Ref, "batch folded_rows"],
+    stops: Int[Ref, "batch folded_rows"],
+    window: tuple[Int[Ref, " batch"], Int[Ref, "batch folded_rows"]] | None,
     queries: Float[Ref, "batch kv_heads folded_rows head_dim"],
-    new_keys: Float[Ref, "batch kv_heads rows head_dim"],
+    new: Any,
     cache: Any,
     outputs: Float[Ref, "splits batch kv_heads folded_rows head_dim"],
     log2_totals: Float[Ref, "splits batch kv_heads folded_rows"],
+    scored_values: Float[Ref, "batch kv_heads scored_keys head_dim"],
     scores: Float[Ref, "batch kv_heads folded_rows scored_keys"],
 ) -> None:
-    """A tile of queries attends to one split of the cache's tiles, or else only scores a tile of recent keys."""
+    """A tile of queries attends to one split of the cache's tiles, or else only scores a tile of recent keys.
+
+    A sliding `window` is the first tile that any row sees, and the first key that each one does.
+    """
     (splits, _, kv_heads, _, head_dim), (_, query_tile, split) = outputs.shape, place
     batch, head, rows = lax.div(place[0], kv_heads), lax.rem(place[0], kv_heads), span(query_tile)
 
@@ -99,12 +113,16 @@ def _attend_older(
         def copy(source: Ref, tile: Scalar, target: Ref, barrier: Ref) -> None:
             plgpu.copy_gmem_to_smem(source.at[batch, head, span(tile)], target, barrier)
 
-        copy(queries, query_tile, held, loaded.at[0])
+        copy(queries, query_tile, held, loaded)
         length = lengths[batch]
 
         @pl.when(split < splits)
         def _attend() -> None:
-            turns = lax.div(lax.div(length + TILE - 1, TILE) + splits - 1 - split, splits)
+            def turns_before(tile: Scalar) -> Scalar:
+                return lax.div(tile + splits - 1 - split, splits)
+
+            first_turn = turns_before(window[0][batch]) if window else jnp.int32(0)
+            turns = turns_before(lax.div(length + TILE - 1, TILE))
 
             def fetch(turn: Scalar) -> None:
                 @pl.when(turn < turns)
@@ -114,73 +132,81 @@ def _attend_older(
                         copy(source, turn * splits + split, target.at[stage], arrived.at[stage])
 
             for turn in range(STAGES):
-                fetch(jnp.int32(turn))
-            seen = tiles.per_row(tiles.load(older.at[batch, rows], tiles.BY_ROW), TILE)
-            plgpu.barrier_wait(loaded.at[0])
+                fetch(first_turn + turn)
+            stop = tiles.bound(stops.at[batch, rows])
+            plgpu.barrier_wait(loaded)
 
             def add_tile(turn: Scalar, so_far: Softmax) -> Softmax:
-                stage, first = lax.rem(turn, STAGES), (turn * splits + split) * TILE
+                stage, tile = lax.rem(turn, STAGES), turn * splits + split
                 plgpu.barrier_wait(arrived.at[stage])
-                pl.when(first + TILE > length)(lambda: tiles.clear_from(length - first, values.at[stage]))
+                live = length - tile * TILE
+                pl.when(live < TILE)(lambda: tiles.clear_from(live, values.at[stage]))
                 (products,) = tiles.row_products((held, keys.at[stage]))
-                products = jnp.where(tiles.iota(products.shape, axis=1) + first < seen, products, -jnp.inf)
-                so_far = so_far.add(products, values.at[stage])
+                is_seen = tiles.keys_of(tile) < stop
+                if window:
+                    is_seen &= tiles.keys_of(tile) >= tiles.bound(window[1].at[batch, rows])
+                so_far = so_far.add(jnp.where(is_seen, products, -jnp.inf), values.at[stage])
                 fetch(turn + STAGES)
                 return so_far
 
-            softmax = lax.fori_loop(0, turns, add_tile, Softmax.empty(head_dim))
+            softmax = lax.fori_loop(first_turn, turns, add_tile, Softmax.empty(head_dim))
             log2_totals[split, batch, head, rows] = softmax.log2_total()
             tiles.store(softmax.output(), held, outputs.at[split, batch, head, rows])
 
         @pl.when(split >= splits)
         def _score() -> None:
-            tile, target, barrier = split - splits, keys.at[0], loaded.at[1]
+            def fetch(source: Any, index: Scalar) -> None:
+                for array, target in (source.keys, keys), (source.values, values):
+                    copy(array, index, target.at[0], arrived.at[0])
+
+            tile = split - splits
             in_cache = jnp.minimum(_first_recent_tile(length) + tile, cache.keys.shape[2] // TILE - 1)
-            pl.when(tile < RECENT_TILES)(lambda: copy(cache.keys, in_cache, target, barrier))
-            pl.when(tile >= RECENT_TILES)(lambda: copy(new_keys, tile - RECENT_TILES, target, barrier))
-            plgpu.barrier_wait(loaded.at[0])
-            plgpu.barrier_wait(barrier)
-            (products,) = tiles.row_products((held, target))
+            pl.when(tile < RECENT_TILES)(lambda: fetch(cache, in_cache))
+            pl.when(tile >= RECENT_TILES)(lambda: fetch(new, tile - RECENT_TILES))
+            plgpu.barrier_wait(loaded)
+            plgpu.barrier_wait(arrived.at[0])
+            # Cached and new values go into one array, so that the merge need not choose between two.
+            gathered = scored_values.at[batch, head, span(tile)]
+            pl.when(query_tile == 0)(lambda: plgpu.copy_smem_to_gmem(values.at[0], gathered))
+            (products,) = tiles.row_products((held, keys.at[0]))
             scores[batch, head, rows, span(tile)] = products * tiles.exponent_scale(head_dim)
+            plgpu.wait_smem_to_gmem(0)
 
     held, staged = (tiles.shared((*stages, TILE, head_dim), queries.dtype) for stages in ((), (STAGES,)))
-    barriers = plgpu.Barrier(num_barriers=2), plgpu.Barrier(num_arrivals=2, num_barriers=STAGES)
+    barriers = plgpu.Barrier(), plgpu.Barrier(num_arrivals=2, num_barriers=STAGES)
     pl.run_scoped(run, held, staged, staged, *barriers)
 
 
 def _merge(
     place: Sequence[Scalar],
-    lengths: Int[Ref, " batch"],
-    window: Int[Ref, "batch rows window"],
-    new_values: Float[Ref, "batch kv_heads rows head_dim"],
-    cache_values: Float[Ref, "batch kv_heads capacity head_dim"],
+    recent: Int[Ref, "batch rows recent"],
     outputs: Float[Ref, "splits batch kv_heads folded_rows head_dim"],
     log2_totals: Float[Ref, "splits batch kv_heads folded_rows"],
+    scored_values: Float[Ref, "batch kv_heads scored_keys head_dim"],
     scores: Float[Ref, "batch kv_heads folded_rows scored_keys"],
     attended: Float[Ref, "batch rows heads head_dim"],
+    *,
+    heads: int,
 ) -> None:
-    """One head of one row. A recent key merges like a split, whose output is its value and log-total its score."""
-    (batch, row, query_head), (_, kv_heads, rows, _) = place, new_values.shape
-    group = attended.shape[2] // kv_heads
-    head, folded = lax.div(query_head, group), lax.rem(query_head, group) * rows + row
-    first = _first_recent_tile(lengths[batch]) * TILE
+    """Some `heads` of one row. A recent key merges like a split, whose output is its value and log-total its score."""
+    (batch, row, _), (splits, _, kv_heads, *_) = place, outputs.shape
+    rows, group, first_head = recent.shape[1], attended.shape[2] // kv_heads, place[2] * heads
+    kv_head, keys = lax.div(first_head, group), [recent[batch, row, index] for index in range(RECENT)]
+    places = [lax.select(key >= 0, key, RECENT_TILES * TILE) for key in keys]  # the anchor's value is finite
+    values = [load_vector(scored_values.at[batch, kv_head, place]).astype(jnp.float32) for place in places]
 
-    def of_split(split: int) -> tuple[Array, Array]:
-        return log2_totals[split, batch, head, folded], load_vector(outputs.at[split, batch, head, folded])
-
-    def of_key(index: int) -> tuple[Array, Array]:
-        key = window[batch, row, index]
-        is_cached, score = (key >= 0) & (key < RECENT_TILES * TILE), scores[batch, head, folded, lax.max(key, 0)]
-        cached = load_vector(cache_values.at[batch, head, lax.select(is_cached, first + key, 0)])
-        fresh = load_vector(new_values.at[batch, head, lax.max(key - RECENT_TILES * TILE, 0)])
-        return lax.select(key >= 0, score, -jnp.inf), lax.select(lax.broadcast(is_cached, fresh.shape), cached, fresh)
-
-    parts = [*map(of_split, range(outputs.shape[0])), *map(of_key, range(WINDOW))]
-    highest = functools.reduce(lax.max, [score for score, _ in parts])
-    weights = [jnp.exp2(score - highest) for score, _ in parts]
-    weighted = [weight * value.astype(jnp.float32) for weight, (_, value) in zip(weights, parts, strict=True)]
-    output = functools.reduce(lax.add, weighted) * (1 / functools.reduce(lax.add, weights))
-    attended[batch, row, query_head] = output.astype(attended.dtype)
+    @pl.loop(first_head, first_head + heads)
+    def _(head: Scalar) -> None:
+        at = batch, kv_head, lax.rem(head, group) * rows + row
+        exponents = [log2_totals[split, *at] for split in range(splits)]
+        exponents += [
+            lax.select(key >= 0, scores[*at, place], -jnp.inf) for key, place in zip(keys, places, strict=True)
+        ]
+        vectors = [load_vector(outputs.at[split, *at]).astype(jnp.float32) for split in range(splits)] + values
+        highest = functools.reduce(lax.max, exponents)
+        weights = [lax.exp2(lax.sub(exponent, highest)) for exponent in exponents]
+        output = functools.reduce(lax.add, map(jnp.multiply, weights, vectors))
+        attended[batch, row, head] = (output * (1 / functools.reduce(lax.add, weights))).astype(attended.dtype)
 
 
 # Writing a pass's keys and values into the cache, for all layers in one launch.

@@ -74,12 +74,12 @@ def project(
         functools.partial(_project, plan=plan),
         (-(-count // ROWS), width // plan.tile, plan.splits),
         (rows, linear.weight.astype(dtype), linear.bias, adapter),
-        (jax.ShapeDtypeStruct((plan.splits, count, width), dtype if is_gated else jnp.float32),),
+        (jax.ShapeDtypeStruct((plan.splits, len(rows), width), dtype if is_gated else jnp.float32),),
         reduction_scratch_bytes=0,
     )
     if isinstance(finish, Heads):
         return into_heads(finish, y, dtype)
-    return add_to(finish.stream, y) if isinstance(finish, Residual) else y.reshape(*shape, width)
+    return add_to(finish.stream, y) if isinstance(finish, Residual) else y[0, :count].reshape(*shape, width)
 
 
 def _project(place: Sequence[Scalar], x: Ref, weight: Ref, bias: Ref, adapter: Any, y: Ref, *, plan: Plan) -> None:

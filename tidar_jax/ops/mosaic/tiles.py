@@ -116,6 +116,16 @@ def iota(shape: tuple[int, ...], axis: int) -> Int[Array, "rows columns"]:
     return plgpu.broadcasted_iota(jnp.int32, shape, axis, layout=MATRIX)
 
 
+def keys_of(tile: Scalar) -> Int[Array, "rows columns"]:
+    """The position of each score's key, in this tile of a cache."""
+    return iota((ROWS, ROWS), axis=1) + tile * ROWS
+
+
+def bound(positions: Int[Ref, " rows"]) -> Int[Array, "rows columns"]:
+    """A position for each row, to compare with `keys_of`."""
+    return per_row(load(positions, BY_ROW), ROWS)
+
+
 def per_row(vector: Shaped[Array, " rows"], columns: int) -> Shaped[Array, "rows columns"]:
     return lax.broadcast_in_dim(vector, (ROWS, columns), (0,))
 
@@ -128,7 +138,7 @@ def span(index: Scalar | int, size: int = ROWS) -> pl.Slice:
     return pl.ds(index * size, size)
 
 
-# Launching the small kernels of a decode pass.
+# Launching the kernels of a decode pass.
 
 
 def launch(kernel: functools.partial[None], grid: tuple[int, ...], inputs: Any, outputs: Any, **options: Any) -> Any:
