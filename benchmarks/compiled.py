@@ -71,7 +71,7 @@ def compile_loop(
     drafts: bool = True,
 ) -> Program:
     """As `load` and `generate` would, for one request."""
-    execution = decoding_execution(None if dtype == "int8" else dtype, attention, card.devices[0])
+    execution = decoding_execution(dtype, attention, shape, card.devices[0])
     plain = Transformer(shape, DrafterConfig(block_size=8))
     budgets = (1, usual_rows(execution)) if drafts else (1,)
     method = Adaptive(budgets, block_size=8, first_slot=1)

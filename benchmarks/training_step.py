@@ -17,10 +17,9 @@ import transformers
 
 from tidar_jax.config.parsing import train_config
 from tidar_jax.data.batches import Batch
-from tidar_jax.model.transformer import Transformer
 from tidar_jax.model.weights import into_stacks
 from tidar_jax.training.masking import Examples
-from tidar_jax.training.setup import execution_for, recipe_for, starting_model
+from tidar_jax.training.setup import recipe_for, starting_model, transformer_for
 from tidar_jax.training.trainer import train_step
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -74,14 +73,14 @@ def main() -> None:
     data = {"arithmetic_problems": 1, "sequence_length": flags.length}
     config = train_config({"model": MODEL, "recipe": "full", "data": data, "dtype": "float32", "steps": flags.steps})
     bundle, key = starting_model(config, "float32"), jax.random.key(0)
-    model = Transformer(bundle.config, bundle.drafter, execution_for(config))
+    model = transformer_for(config, bundle.config, bundle.drafter)
     recipe = recipe_for(config, model)
     positions = np.arange(flags.length, dtype=np.int32)[None]
     tokens = np.random.default_rng(0).integers(bundle.config.vocab_size, size=positions.shape, dtype=np.int32)
     batch = Batch(tokens, positions, np.ones_like(tokens), positions > 0)
 
     def our_steps() -> Iterator[float]:
-        state, frozen = recipe.start(into_stacks(bundle.params))
+        state, frozen = recipe.start(into_stacks(bundle.params, bundle.config))
         for _ in range(flags.steps):
             state, metrics = jax.block_until_ready(train_step(recipe, state, frozen, batch, key))
             yield float(metrics["loss"])

@@ -40,7 +40,7 @@ def gradients(model, recipe, shape, micro_batch_size):
 
     loss = LOSSES[recipe](ObjectiveConfig(mask_rows=LENGTH))
     objective = Recipe(model.transformer.scanned(remat=True), loss, None, micro_batch_size)
-    weights = jax.device_get(stack_layers(model.params))
+    weights = jax.device_get(stack_layers(model.params, model.transformer.config))
 
     @jax.jit
     def compute(trained, frozen, batch):

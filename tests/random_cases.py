@@ -18,13 +18,14 @@ from tidar_jax.config.decoding import GenerationConfig
 from tidar_jax.config.model import DrafterConfig, ModelConfig
 from tidar_jax.decoding.state import Sampling
 from tidar_jax.model.transformer import Transformer
+from tidar_jax.storage.hf_config import model_config
 from tidar_jax.text.tokenizer import Tokenizer
 
 CONTEXT = 200
 ROUNDING = 1e-4  # of logits near 10, after a few layers in float32
 
 
-def random_program(seed):
+def random_program(seed, family=None):
     """What has to be compiled: a model's shape, its drafter's, and a layout."""
     random = np.random.default_rng([1, seed])
 
@@ -35,6 +36,8 @@ def random_program(seed):
     switches = {name: pick(False, True) for name in ("qkv_bias", "out_bias", "mlp_bias", "qk_norm")}
     sizes = pick(16, 24), 32, pick(1, 2, 3), kv_heads * pick(1, 3), kv_heads, pick(4, 16)
     shape = ModelConfig(tiny.ROWS, *sizes, CONTEXT, tied=False, **switches)
+    if family:
+        shape = model_config(tiny.LLAMA | tiny.WINDOWED[family] | {"sliding_window": pick(3, 9, 40)})
     drafter = DrafterConfig(size, pick("causal", "bidirectional"), pick(0, 0.5), pick(0, 2), head_width=pick(0, 8))
     layouts = [{"rows": pick(12, 16, 40)}, *({"method": method} for method in tiny.METHODS), {"rows": pick(2, 3, 7)}]
     return Transformer(shape, drafter), layouts[seed % len(layouts)] | {"batch_size": pick(1, 1, 3)}
@@ -60,9 +63,9 @@ def random_request(seed):
     return random.integers(3, tiny.VOCAB, random.integers(1, CONTEXT)).tolist(), options
 
 
-def check(tokenizer, program, cases):
+def check(tokenizer, program, cases, family=None):
     """Returns counts of what happened. Raises unless each output is `ar`'s, or leaves it at a tie."""
-    transformer, layout = random_program(program)
+    transformer, layout = random_program(program, family)
     counts, model_for = collections.Counter(), functools.cache(functools.partial(random_model, transformer, tokenizer))
     for case in range(1_000_000 * program, 1_000_000 * program + cases):
         model, (prompt, options) = model_for(case // 4), random_request(case)
@@ -92,10 +95,11 @@ def is_tie(model, plain, result, options):
 
 if __name__ == "__main__":
     jax.config.update("jax_disable_most_optimizations", True)
-    programs, total = 28, collections.Counter()
+    programs, total = 56, collections.Counter()
     with tempfile.TemporaryDirectory() as folder:
         tiny.write_tokenizer(Path(folder))
         for program in range(programs):
-            total.update(check(Tokenizer(Path(folder)), program, -(-int(sys.argv[1]) // programs)))
+            family = [None, *tiny.WINDOWED][program // 7 % 4]
+            total.update(check(Tokenizer(Path(folder)), program, -(-int(sys.argv[1]) // programs), family))
             print(program, dict(total), flush=True)
             jax.clear_caches()

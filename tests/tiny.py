@@ -12,7 +12,7 @@ from tidar_jax.decoding.step import prefill
 from tidar_jax.decoding.verification import InUse, Sampler
 from tidar_jax.model.transformer import Rows, Transformer
 from tidar_jax.ops.attention import KeyRange, RangeMask
-from tidar_jax.storage.hf_config import read_config
+from tidar_jax.storage.hf_config import read_config, read_family
 from tidar_jax.storage.pretrained import write_weights
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -39,6 +39,38 @@ LLAMA = {
     "max_position_embeddings": 256,
     "tie_word_embeddings": False,
 }
+# Windows far shorter than the tests' texts. Gemma 4's layers are of four kinds, and the last two share keys.
+SLIDING, FULL = "sliding_attention", "full_attention"
+GEMMA3 = {
+    "model_type": "gemma3_text",
+    "num_hidden_layers": 3,
+    "head_dim": 8,
+    "query_pre_attn_scalar": 6,
+    "sliding_window": 7,
+    "layer_types": [SLIDING, SLIDING, FULL],
+    "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+}
+GEMMA4 = {
+    "model_type": "gemma4_text",
+    "num_hidden_layers": 4,
+    "head_dim": 8,
+    "global_head_dim": 16,
+    "sliding_window": 7,
+    "layer_types": [SLIDING, FULL] * 2,
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+    "vocab_size_per_layer_input": ROWS,
+    "hidden_size_per_layer_input": 12,
+    "final_logit_softcapping": 3.0,
+}
+GEMMA4_LARGE = GEMMA4 | {
+    "num_kv_shared_layers": 0,
+    "hidden_size_per_layer_input": 0,
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 1,
+    "tie_word_embeddings": True,
+}
+WINDOWED = {"mistral": {"model_type": "mistral", "sliding_window": 7}, "gemma3": GEMMA3, "gemma4": GEMMA4}
 
 
 def byte_names(text):
@@ -120,7 +152,7 @@ def write_model(folder, seed=0, **changes):
     weights = lively_params(Transformer(config), seed)["params"]
     if not config.tied:
         weights["output"][[EOS, OTHER_EOS]] *= 0.3  # so that most outputs are long
-    write_weights(folder, config, weights)
+    write_weights(folder, config, weights, read_family(folder))
     return folder
 
 

@@ -21,7 +21,7 @@ def programs(config, model):
     stacks = frozen | state.trained
     layers = shapes_on_mesh(jax.eval_shape(unstack_layers, stacks))
     for group in weights.groups(layers):
-        yield "loading", weights.stack, (group,), layers
+        yield "loading", weights.stack, (group, model.config), layers
     yield "step", train_step, arguments, (state, frozen, batch)
     if not config.evaluation.held_out:
         return

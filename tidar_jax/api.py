@@ -77,8 +77,8 @@ def load(
     require_our_axes(mesh)
     with running_on(mesh or make_mesh(MeshConfig(tensor=tensor_parallel), jax.local_devices())):
         name, tuned = (None if path is None else str(path) for path in (model, fine_tune))
-        execution = decoding_execution(None if dtype == "int8" else dtype, attention)
-        bundle = open_model(name, execution.dtype, step, base, tuned)
+        bundle = open_model(name, decoding_execution(dtype, attention).dtype, step, base, tuned)
+        execution = decoding_execution(dtype, attention, bundle.config)
         return Model.of(replace(bundle, params=pack_layers(bundle.params, execution, int8=dtype == "int8")), execution)
 
 
@@ -114,7 +114,8 @@ class Model:
     def weights(self) -> Params:
         """A copy of the weights in the plain form, which training takes: nested dicts, with the layers stacked."""
         with running_on(self.mesh):
-            return unpack(self.params, self.transformer.drafter.lora_rank if self.transformer.drafter else 0)
+            config, drafter = self.transformer.config, self.transformer.drafter
+            return unpack(self.params, config, drafter.lora_rank if drafter else 0)
 
     def with_weights(self, weights: Params) -> "Model":
         """This model with a copy of other plain weights, in its own dtype. A collection that is left out stays."""
@@ -138,12 +139,13 @@ class Model:
         transformer = self.transformer.clone(drafter=DrafterConfig(**settings))
         model, weights = replace(self, transformer=transformer), self.weights()
         with running_on(self.mesh):
-            weights["drafter"] = fresh_drafter(model.trainable(), weights["params"]["embedding"], jax.random.key(seed))
+            weights["drafter"] = fresh_drafter(model.trainable(), weights["params"], jax.random.key(seed))
         return model.with_weights(weights)
 
     def trainable(self, remat: bool = False, attention: AttentionBackend = "auto") -> Transformer:
         """The transformer that takes plain weights and can be differentiated."""
-        return self.transformer.clone(execution=choose_execution(training_dtype(None), attention)).scanned(remat)
+        shape = self.transformer.config if jax.device_count() == 1 else None  # the caller may shard it in any way
+        return self.transformer.clone(execution=choose_execution(training_dtype(None), attention, shape)).scanned(remat)
 
     def export(self, output_dir: str | PathLike[str]) -> Path:
         """Write this model as a Hugging Face folder with its drafter inside, which `load` opens."""

@@ -84,7 +84,7 @@ def _compare(bench: Bench, name: str, cases: list[Case], contexts: list[int]) ->
 
 @contextlib.contextmanager
 def _random_model(bench: Bench, name: str, drafter: DrafterConfig) -> Iterator[Model]:
-    shape, execution = bench.shape(name), decoding_execution(bench.dtype, bench.attention)
+    execution = decoding_execution(bench.dtype, bench.attention, shape := bench.shape(name))
     params = pack_layers(models.random_params(shape, drafter, execution.dtype), execution)
     with tempfile.TemporaryDirectory() as folder:
         write_numbered_tokenizer(Path(folder), shape.vocab_size)

@@ -16,10 +16,9 @@ from tidar_jax.config.training import DataConfig, DrafterChoices, EvaluationConf
 from tidar_jax.data.batches import Batch
 from tidar_jax.data.sources import arithmetic_problems
 from tidar_jax.decoding.requests import tokens_per_forward, tokens_per_second
-from tidar_jax.model.transformer import Transformer
 from tidar_jax.model.weights import into_stacks
 from tidar_jax.training.metrics import peak_teraflops
-from tidar_jax.training.setup import execution_for, recipe_for
+from tidar_jax.training.setup import recipe_for, transformer_for
 from tidar_jax.training.trainer import train_step
 
 
@@ -36,8 +35,8 @@ def utilization(bench: Bench) -> None:
 
 def _time_steps(bench: Bench, config: TrainConfig) -> dict[str, float | None]:
     shape, drafter = bench.shape("1.5B"), config.drafter.over(config.default_drafter)
-    recipe = recipe_for(config, Transformer(shape, drafter, execution_for(config)))
-    state, frozen = recipe.start(into_stacks(models.random_params(shape, drafter, "float32")))
+    recipe = recipe_for(config, transformer_for(config, shape, drafter))
+    state, frozen = recipe.start(into_stacks(models.random_params(shape, drafter, "float32"), shape))
     size = config.batch_size, config.data.sequence_length
     tokens = np.random.default_rng(0).integers(shape.vocab_size, size=size, dtype=np.int32)
     positions = np.indices(size, np.int32)[1]

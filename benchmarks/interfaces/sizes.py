@@ -19,6 +19,7 @@ from benchmarks.gpu_stages.models import random_params
 from benchmarks.toy_tokenizers import write_numbered_tokenizer
 from tidar_jax.config.model import QWEN2_5_1_5B
 from tidar_jax.data.sources import arithmetic_problems
+from tidar_jax.model.families.llama import Llama
 from tidar_jax.storage.export import exported_config
 from tidar_jax.storage.pretrained import Bundle, write_weights
 from tidar_jax.text.files import stream_rows
@@ -86,7 +87,7 @@ def _write_model(folder: Path, layers: int) -> None:
     write_numbered_tokenizer(folder, shape.vocab_size)
     bundle = Bundle(shape, random_params(shape, None, "bfloat16"), Tokenizer(folder))
     (folder / "config.json").write_text(json.dumps(exported_config(bundle)))
-    write_weights(folder, shape, bundle.params["params"])
+    write_weights(folder, shape, bundle.params["params"], Llama())
 
 
 def read_rows(kind: str, size: int, folder: Path) -> Run:

@@ -11,9 +11,10 @@ import pytest
 
 from benchmarks.cards import CARDS
 from benchmarks.compiled import compile_loop
-from tidar_jax.config.model import QWEN3_8B
+from tidar_jax.config.model import GEMMA3_270M, GEMMA4_E2B, MISTRAL_7B, QWEN3_8B
 
 ONE_LAYER = dataclasses.replace(QWEN3_8B, layers=1)
+FOUR_OF_GEMMA4 = dataclasses.replace(GEMMA4_E2B, layers=4, full_layers=(1, 3), shared_layers=2)
 
 
 def assert_a_pass_is_one_graph(program):
@@ -40,20 +41,33 @@ def made_anew(program, *shapes):
 def test_the_launches_of_the_8b_programs_that_users_get():
     command = [sys.executable, "-m", "benchmarks.compiled", "--card", "h100", "--json"]
     figures = json.loads(subprocess.check_output(command, cwd=Path(__file__).parents[2]))
-    assert 8 * QWEN3_8B.layers < figures["plain_kernels"] <= 750
-    assert figures["plain_kernels"] < figures["drafted_kernels"] <= 1600
-    assert figures["temporary_bytes"] < 600e6
+    assert 8 * QWEN3_8B.layers < figures["plain_kernels"] <= 600
+    assert figures["plain_kernels"] < figures["drafted_kernels"] <= 750
+    assert figures["temporary_bytes"] < 200e6
 
 
 @pytest.mark.cuda
-def test_the_8b_loop_on_the_mosaic_kernels():
-    compiled, (plain, drafted) = program = compile_loop(CARDS["h100"], attention="mosaic")
-    memory, text, cache = compiled.memory_analysis(), compiled.as_text(), (8, 32768, 128)
-    assert plain.launches(min) <= 600 and drafted.launches(max) <= 750
+def test_the_8b_loop_on_xla():
+    compiled, (plain, drafted) = program = compile_loop(CARDS["h100"], attention="xla")
+    memory, text = compiled.memory_analysis(), compiled.as_text()
+    assert plain.launches(min) <= 750 and drafted.launches(max) <= 1600
     assert memory.alias_size_in_bytes >= QWEN3_8B.layers * 2 * 8 * 32768 * 128 * 2
-    assert memory.temp_size_in_bytes < 200e6
-    assert made_anew(text, cache, (4096, 24576), (4096, 12288)) == []
+    assert memory.temp_size_in_bytes < 600e6
     assert max(map(int, re.findall(r"(\d+)\]\S* sort\(", text))) < QWEN3_8B.vocab_size / 16
+    assert_a_pass_is_one_graph(program)
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        pytest.param(FOUR_OF_GEMMA4, marks=pytest.mark.cuda),
+        *(pytest.param(shape, marks=pytest.mark.exhaustive) for shape in (MISTRAL_7B, GEMMA3_270M, GEMMA4_E2B)),
+    ],
+)
+def test_families_with_windows_compile_and_copy_no_cache(shape):
+    program = compile_loop(CARDS["h100"], shape)
+    caches = [[size for size in (each.kv_heads, 32768, each.head_dim) if size > 1] for each in shape.cached_layers]
+    assert made_anew(program.compiled.as_text(), *caches) == []
     assert_a_pass_is_one_graph(program)
 
 

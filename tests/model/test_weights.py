@@ -78,7 +78,7 @@ def test_unpacking_gives_back_the_plain_weights_and_nothing_is_shared(model, ker
     given = jax.tree.map(jnp.array, expected)
     params = pack(given, Execution("cpu", dtype, kernel), int8)
     release(given)
-    actual = unpack(params, tiny.DRAFTER.lora_rank)
+    actual = unpack(params, model.transformer.config, tiny.DRAFTER.lora_rank)
     release(params)
     jax.tree.map(lambda a, b: np.testing.assert_allclose(np.float32(a), b, rtol=1e-6), actual, expected)
 

@@ -15,6 +15,7 @@ from attention_cases import MODELS, Heads, Inputs, dense, range_inputs, tree_inp
 
 from tidar_jax.config.errors import InputError
 from tidar_jax.config.mesh import MeshConfig
+from tidar_jax.config.model import GEMMA3_270M, QWEN3_8B
 from tidar_jax.ops import tiling
 from tidar_jax.ops.attention import attend_ranges, attend_ranges_in_tiles
 from tidar_jax.ops.device import attend, choose_kernel
@@ -193,12 +194,20 @@ def test_hidden_tiles_of_a_prefill_are_not_counted():
         ("mosaic", "bfloat16", 8.9, "needs a Hopper GPU"),
         ("mosaic", "float32", 9, "needs the dtype bfloat16 or float16"),
         ("triton", "float16", 7.5, "from Ampere on"),
+        ("mosaic", "bfloat16", 9, "needs heads of size 64 or 128, and this model has 256|needs jax 0.11.2"),
         ("flash", "bfloat16", 9, "must be one of"),
     ],
 )
 def test_a_named_backend_never_falls_back(backend, dtype, capability, message):
     with pytest.raises(InputError, match=message):
-        choose_kernel(backend, dtype, capability)
+        choose_kernel(backend, dtype, capability, GEMMA3_270M)
+
+
+def test_auto_takes_the_kernels_only_where_they_have_won():
+    on_hopper = "mosaic" if jax.__version_info__ >= (0, 11, 2) else "xla"
+    assert choose_kernel("auto", "bfloat16", 9, QWEN3_8B) == on_hopper
+    others = ("float32", 9, QWEN3_8B), ("bfloat16", 8, QWEN3_8B), ("bfloat16", 9, GEMMA3_270M), ("bfloat16", 9, None)
+    assert {choose_kernel("auto", *case) for case in others} == {"xla"}
 
 
 def test_triton_does_not_train():
@@ -224,7 +233,7 @@ def test_kernels_refuse_what_they_would_misread():
 
 def on_this_card(backend):
     try:
-        kernel = choose_kernel(backend, "bfloat16", float(getattr(jax.devices()[0], "compute_capability", 0)))
+        kernel = choose_kernel(backend, "bfloat16", float(getattr(jax.devices()[0], "compute_capability", 0)), None)
     except InputError as error:
         pytest.skip(str(error))
     return functools.partial(attend, kernel, jax.default_backend())

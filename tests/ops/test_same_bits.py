@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import tiny
 
-from tidar_jax.config.model import ModelConfig, RopeConfig
+from tidar_jax.config.model import GEMMA4_E2B, ModelConfig, RopeConfig
 from tidar_jax.decoding.methods import Layout
 from tidar_jax.decoding.state import Cache, Draft
 from tidar_jax.model.transformer import CLEAN, Rows, Transformer
@@ -22,9 +22,16 @@ SHAPES = {
     "bfloat16": ModelConfig(70, 192, 384, heads=6, kv_heads=2, head_dim=32),
     "int8": ModelConfig(70, 40, 56, heads=3, kv_heads=1, head_dim=12, rope=YARN, qkv_bias=True, qk_norm=True),
 }
+# Its window is no multiple of a vector's lanes, and its sizes have no exact roots.
+GEMMA = dataclasses.replace(
+    GEMMA4_E2B,
+    **{"vocab_size": 70, "width": 40, "mlp_width": 56, "layers": 4, "heads": 2, "head_dim": 24, "window": 21},
+    **{"full_layers": (1, 3), "window_head_dim": 12, "shared_layers": 2, "shared_mlp_width": 112, "per_layer_width": 6},
+    values_from_keys=True,
+)
 ON_A_CARD = [
     ModelConfig(80, 1024, 1536, heads=8, kv_heads=2, head_dim=128, rope=YARN, qk_norm=True),
-    ModelConfig(80, 576, 384, heads=9, kv_heads=3, head_dim=64, qkv_bias=True),
+    ModelConfig(80, 576, 384, heads=9, kv_heads=3, head_dim=64, qkv_bias=True, window=300, full_layers=(1,)),
 ]
 
 
@@ -65,6 +72,11 @@ def random_pass(random, text, length, width):
 def test_any_trees_in_any_batch_give_plain_decodings_logits(dtype):
     execution = Execution("cpu", "bfloat16", "cpu")
     assert_same_bits(SHAPES[dtype], execution, dtype == "int8", 75, [(1, 7, 103), (2, 19, 115)])
+
+
+@pytest.mark.slow
+def test_with_windows_shared_keys_and_capped_logits_too():
+    assert_same_bits(GEMMA, Execution("cpu", "bfloat16", "cpu"), False, 75, [(1, 7, 103), (2, 19, 115)])
 
 
 @pytest.mark.gpu

@@ -1,8 +1,10 @@
 """Each family's way of calling a tool."""
 
+import re
+
 import pytest
 
-from tidar_jax.serving.tool_calls import CALLS_TOKEN, certain_text, split_calls
+from tidar_jax.serving.tool_calls import OPENING_TOKENS, certain_text, split_calls
 
 SCHEMAS = {"tide": {"properties": {"port": {"type": "string"}, "days": {"type": "integer"}}}}
 ARGUMENTS = '{"port": "12", "days": 2}'
@@ -23,14 +25,22 @@ TAGS = "<function=tide>\n<parameter=port>\n12\n</parameter>\n<parameter=days>\n2
             f"Wait.[TOOL_CALLS]tide[ARGS]{ARGUMENTS}[TOOL_CALLS]tide[ARGS]{ARGUMENTS}", "Wait.", 2, id="Ministral"
         ),
         pytest.param(f"<tool_call>\n{TAGS}\n</tool_call>", "", 1, id="Nemotron"),
+        pytest.param(
+            "Wait." + '<|tool_call>call:tide{days:2,port:<|"|>12<|"|>}<tool_call|>' * 2, "Wait.", 2, id="Gemma 4"
+        ),
     ],
 )
 def test_calls_are_parsed_and_none_of_them_is_streamed_as_text(spelled, content, count):
-    text = spelled.replace(CALLS_TOKEN, "").replace("[ARGS]", "")
+    text = re.sub(r"\[TOOL_CALLS]|\[ARGS]|<\|.*?>|<tool_call\|>", "", spelled)
     assert split_calls(text, spelled, SCHEMAS) == (content, [("tide", {"port": "12", "days": 2})] * count)
-    streamed = spelled.partition(CALLS_TOKEN)[0]
+    streamed = re.split("|".join(map(re.escape, OPENING_TOKENS)), spelled)[0]
     assert all(content.startswith(certain_text(streamed[:end])) for end in range(len(streamed) + 1))
     assert certain_text(streamed) == content
+
+
+def test_gemmas_strings_may_look_like_its_syntax():
+    spelled = '<|tool_call>call:tide{o:{a b:[1,true,<|"|>{x:"\n,y:<|"|>]}}<tool_call|><|tool_response>'
+    assert split_calls("", spelled, SCHEMAS) == ("", [("tide", {"o": {"a b": [1, True, '{x:"\n,y:']}})])
 
 
 @pytest.mark.parametrize(

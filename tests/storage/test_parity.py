@@ -1,5 +1,6 @@
 """Against transformers itself."""
 
+import copy
 import dataclasses
 
 import jax
@@ -9,6 +10,7 @@ import tiny
 
 import tidar_jax
 from tests.storage.test_nemotron import MASK_ID, as_nemotron
+from tests.storage.test_pretrained import edit_config
 from tidar_jax.config.decoding import GenerationConfig
 from tidar_jax.decoding.state import Sampling
 from tidar_jax.model.transformer import CLEAN, Rows
@@ -36,6 +38,12 @@ SHAPES = {
     "yarn, tuned": {**LONG, "rope_parameters": YARN | {"beta_fast": 16, "mscale": 1.0, "mscale_all_dim": 0.5}},
     "mistral": {"model_type": "mistral", "head_dim": 32},
     "ministral3": {"model_type": "ministral3", "max_position_embeddings": 262144, "pad_token_id": None},
+    "mistral, windowed": tiny.WINDOWED["mistral"],
+    "qwen3, windowed": {"model_type": "qwen3", "use_sliding_window": True, "sliding_window": 7, "max_window_layers": 1},
+    "gemma3": tiny.GEMMA3,
+    "gemma4": tiny.GEMMA4,
+    "gemma4, large": tiny.GEMMA4_LARGE,
+    "gemma4, unified": tiny.GEMMA4_LARGE | {"model_type": "gemma4_unified_text"},
 }
 
 
@@ -57,9 +65,14 @@ def transformers():
 def save_theirs(torch, transformers, folder, shape):
     """A model that transformers makes and saves, in shards. Its weights are exact in bfloat16."""
     torch.manual_seed(0)
-    theirs = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**tiny.LLAMA | shape))
-    for name, weight in theirs.named_parameters():
-        weight.copy_((("norm" in name) + 0.15 * torch.randn_like(weight)).bfloat16())
+    config = transformers.AutoConfig.for_model(**copy.deepcopy(tiny.LLAMA | shape))
+    return save_lively(torch, transformers.AutoModelForCausalLM.from_config(config), folder)
+
+
+def save_lively(torch, theirs, folder):
+    for weight in theirs.state_dict().values():
+        if weight.is_floating_point() and weight.isfinite().all():
+            weight.copy_(((weight == 1).all() + 0.15 * torch.randn_like(weight)).bfloat16())
     theirs.eval().save_pretrained(folder, max_shard_size="100KB")
     tiny.write_tokenizer(folder)
     return theirs
@@ -89,11 +102,27 @@ def test_scaled_rope_far_into_the_context(torch, transformers, tmp_path, name, d
         assert error < tolerance * np.abs(expected).max()
 
 
-def test_a_sliding_window_is_honoured_by_ending_there(torch, transformers, tmp_path):
-    theirs = save_theirs(torch, transformers, tmp_path, {"model_type": "mistral", "sliding_window": 12})
-    ours, tokens = tidar_jax.load(tmp_path, dtype="float32"), list(range(3, 16))
-    errors = np.abs(tiny.causal_logits(ours, tokens) - theirs(torch.tensor([tokens])).logits[0].numpy()).max(-1)
-    assert (errors < 1e-4).tolist() == [True] * ours.transformer.config.context + [False]
+@pytest.mark.parametrize("name", ["gemma3", "gemma4", "gemma4, unified"])
+def test_gemma_beside_its_towers(torch, transformers, tmp_path, name):
+    text = copy.deepcopy(tiny.LLAMA | SHAPES[name] | {"tie_word_embeddings": True})
+    small = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    towers = {"vision_config": small} | ({} if name == "gemma3" else {"audio_config": small})
+    config = transformers.AutoConfig.for_model(text["model_type"].removesuffix("_text"), text_config=text, **towers)
+    theirs = save_lively(torch, transformers.AutoModelForImageTextToText.from_config(config), tmp_path / "in")
+    tokens = list(range(3, 50))
+    expected = theirs(torch.tensor([tokens])).logits
+    np.testing.assert_allclose(tiny.causal_logits(tidar_jax.load(tmp_path / "in"), tokens), expected[0], atol=1e-4)
+    exported = load_theirs(transformers, tidar_jax.export(tmp_path / "in", tmp_path / "out"))
+    np.testing.assert_allclose(exported(torch.tensor([tokens])).logits, expected, atol=1e-5)
+
+
+def test_a_mistral_with_windows_in_some_layers(torch, transformers, tmp_path):
+    shape = {"model_type": "ministral", "head_dim": 16, "sliding_window": 7, "layer_types": [tiny.SLIDING, tiny.FULL]}
+    save_theirs(torch, transformers, tmp_path, shape)
+    edit_config(tmp_path, model_type="mistral")  # as Ministral 8B was published
+    tokens = list(range(3, 50))
+    expected = load_theirs(transformers, tmp_path)(torch.tensor([tokens])).logits[0]
+    np.testing.assert_allclose(tiny.causal_logits(tidar_jax.load(tmp_path), tokens), expected, atol=1e-4)
 
 
 @pytest.mark.parametrize("tied", [False, True])

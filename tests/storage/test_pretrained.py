@@ -55,11 +55,27 @@ def test_both_rope_layouts_give_the_same_logits(tmp_path):
         ({"rope_parameters": {"rope_type": "longrope"}}, "RoPE type 'longrope'"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "RoPE type 'dynamic'"),
         ({"model_type": "gpt2"}, "'gpt2' is not supported; use one of llama"),
+        ({"model_type": "qwen3_moe", "num_experts": 8}, "'qwen3_moe' is not supported, as it has a mixture of experts"),
+        ({"model_type": "qwen3_next", "layer_types": ["linear_attention"]}, "as it has recurrent layers"),
+        (tiny.GEMMA4 | {"enable_moe_block": True}, "mixtures of experts are not supported"),
+        (tiny.GEMMA4 | {"num_kv_shared_layers": 3}, "needs an earlier layer of its kind"),
+        (tiny.GEMMA4 | {"per_layer_config": {"0": {"head_dim": 4}}}, "only size the full layers' heads"),
+        (tiny.GEMMA3 | {"use_bidirectional_attention": True}, "makes this an encoder"),
+        (tiny.GEMMA3 | {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
+        (tiny.GEMMA3 | {"layer_types": ["full_attention"]}, "layer_types has 1 entries"),
+        (tiny.GEMMA3 | {"layer_types": ["chunked_attention"] * 3}, "layers of the type 'chunked_attention'"),
+        (tiny.GEMMA3 | {"sliding_window": None}, "need a sliding_window above 0"),
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"hidden_size": None}, "lacks the field 'hidden_size'"),
         ({"intermediate_size": 100}, r"gate_proj.weight is \(96, 64\), and config.json implies \(100, 64\)"),
-        ({"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1}, "sliding-window"),
-        ({"layer_types": ["full_attention", "sliding_attention"], "sliding_window": 8}, "sliding-window"),
+        (
+            {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1},
+            "sliding window is switched on, and model_type llama",
+        ),
+        (
+            {"layer_types": ["full_attention", "sliding_attention"], "sliding_window": 8},
+            "sliding window is switched on, and model_type llama",
+        ),
         ({"model_type": "ministral3"}, "lacks the field 'llama_4_scaling_beta'"),
         ({"model_type": "mistral3", "text_config": tiny.LLAMA, "quantization_config": {}}, "quantised"),
         ({"hidden_size": "64"}, "a field of the wrong type"),
@@ -162,12 +178,16 @@ def test_a_sliding_window_that_is_switched_off_loads(tmp_path, folder):
     assert read_config(tmp_path) == read_config(folder)
 
 
-@pytest.mark.parametrize(
-    ("window", "context"), [({}, 4096), ({"sliding_window": None}, 32768), ({"sliding_window": 8}, 8)]
-)
-def test_mistrals_context_ends_where_its_window_would_slide(tmp_path, window, context):
-    tiny.write_model(tmp_path, model_type="mistral", max_position_embeddings=32768, **window)
-    assert read_config(tmp_path).context == context
+@pytest.mark.parametrize(("given", "window"), [({}, 4096), ({"sliding_window": None}, 0), ({"sliding_window": 8}, 8)])
+def test_mistrals_window_leaves_its_context_whole(tmp_path, given, window):
+    config = read_config(tiny.write_model(tmp_path, model_type="mistral", max_position_embeddings=32768, **given))
+    assert (config.window, config.context) == (window, 32768)
+
+
+def test_gemma_4s_files_may_hold_keys_for_the_layers_that_share_them(tmp_path):
+    expected = logits(tiny.write_model(tmp_path, **tiny.GEMMA4))
+    edit_tensors(tmp_path, lambda t: t.update({"model.layers.3.self_attn.k_proj.weight": t["lm_head.weight"].copy()}))
+    np.testing.assert_array_equal(logits(tmp_path), expected)
 
 
 def test_two_names_for_one_tensor_are_refused(tmp_path):

@@ -2,8 +2,10 @@
 
 import importlib.util
 import json
+import re
 from pathlib import Path
 
+import jinja2
 import pytest
 import tiny
 from tiny import turn
@@ -20,6 +22,7 @@ pytestmark = pytest.mark.parity
 TEMPLATES = [
     *("smollm2", "tinyllama", "llama3", "llama3_1", "llama3_2", "mistral_7b_v0_3", "mistral_nemo"),
     *("mistral_medium_3_5", "qwen2_5", "qwen3", "qwen3_instruct_2507", "qwen3_thinking_2507", "deepseek_r1_distill"),
+    *("gemma3", "gemma4", "gemma4_v5", "gemma4_v10"),
 ]
 PORT = {"type": "object", "properties": {"port": {"type": "string", "description": "Où?"}}, "required": ["port"]}
 TOOLS = [{"type": "function", "function": {"name": "tide", "description": "The next high tide.", "parameters": PORT}}]
@@ -71,7 +74,12 @@ def their_ids(theirs, messages, **args):
 def test_a_prompt_has_their_ids_or_is_refused_for_what_they_drop(pair):
     ours, theirs = pair
     for messages, args, needed in CASES:
-        expected = their_ids(theirs, messages, **args)
+        try:
+            expected = their_ids(theirs, messages, **args)
+        except jinja2.TemplateError as refusal:  # as Gemma 3's has for tools
+            with pytest.raises(InputError, match=re.escape(str(refusal))):
+                ours.encode_prompt(messages, template_args=args)
+            continue
         if needed in theirs.decode(expected):
             assert ours.encode_prompt(messages, template_args=args) == expected
             assert ours.encode_prompt({"messages": messages, "chat_template_kwargs": args}) == expected

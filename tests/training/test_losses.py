@@ -11,6 +11,7 @@ import pytest
 import tiny
 from tiny import K
 
+import tidar_jax
 from tidar_jax.config.training import ObjectiveConfig
 from tidar_jax.data import batches
 from tidar_jax.data.documents import Document
@@ -48,7 +49,7 @@ def masks_at(model, batch, starts, first=0):
 def logits_at(model, batch, starts, first=0):
     """Of the clean rows, and of the masks of blocks at `starts`."""
     examples = Examples(batch, masks_at(model, batch, starts, first), *[None] * 4)
-    hidden = _hidden_states(model.transformer.scanned(), stack_layers(model.params), examples)
+    hidden = _hidden_states(model.transformer.scanned(), stack_layers(model.params, model.transformer.config), examples)
     return [np.asarray(model.transformer.logits(model.params, rows[0])) for rows in hidden]
 
 
@@ -85,6 +86,26 @@ def test_a_block_sees_no_token_from_its_start_on(model):
 
 @pytest.mark.parametrize("first", [0, 1])
 def test_trainings_mask_logits_are_the_decoders(model, first):
+    assert_training_and_decoding_agree(model, first)
+
+
+@pytest.mark.parametrize(
+    ("family", "window", "blocks"),
+    [
+        ("mistral", 2, "bidirectional"),
+        pytest.param("gemma3", 7, "causal", marks=pytest.mark.slow),
+        ("gemma4", 7, "causal"),
+    ],
+)
+def test_under_sliding_windows_too(tmp_path, family, window, blocks):
+    folder = tiny.write_model(tmp_path, **tiny.WINDOWED[family] | {"sliding_window": window})
+    base = tidar_jax.load(folder, dtype="float32", attention="xla")
+    assert_training_and_decoding_agree(
+        tiny.with_drafter(base, dataclasses.replace(tiny.DRAFTER, block_attention=blocks)), 1
+    )
+
+
+def assert_training_and_decoding_agree(model, first):
     transformer, cached, causal_blocks = model.transformer, 5, model.decoder(rows=2).causal_blocks
 
     @jax.jit
@@ -120,7 +141,9 @@ def test_the_full_loss_is_the_papers(base):
     model = tiny.with_drafter(base, dataclasses.replace(tiny.DRAFTER, drop_first=0, head_width=0))
     recipe, batch, key = recipe_for(model, alpha=0.5), pack([*TOKENS[:6], 0], TOKENS[7:14]), jax.random.key(0)
     metrics = jax.jit(recipe.metrics)(
-        stack_layers(model.params), {}, jax.jit(recipe.loss.examples, static_argnums=0)(recipe.model, batch, key)
+        stack_layers(model.params, model.transformer.config),
+        {},
+        jax.jit(recipe.loss.examples, static_argnums=0)(recipe.model, batch, key),
     )
 
     masks = masks_for(recipe, jax.tree.map(lambda x: jnp.asarray(x[0]), batch), jax.random.split(key, 1)[0])
@@ -171,7 +194,10 @@ def test_block_diffusions_clean_rows_see_their_block_and_its_masks_see_no_label(
 
 
 def test_no_targets_give_no_loss_and_no_nan(model):
-    params, batch = stack_layers(model.params), pack(TOKENS)._replace(loss_mask=np.zeros((1, LENGTH), bool))
+    params, batch = (
+        stack_layers(model.params, model.transformer.config),
+        pack(TOKENS)._replace(loss_mask=np.zeros((1, LENGTH), bool)),
+    )
     trained = {"drafter": params.pop("drafter")}
     gradients, metrics = gradients_of(recipe_for(model, "adapter", mask_rows=LENGTH), trained, params, batch)
     assert metrics["loss"] == 0
@@ -183,7 +209,7 @@ def test_micro_batches_give_the_joined_batchs_loss_and_gradient(base):
     model = tiny.with_drafter(base, dataclasses.replace(tiny.DRAFTER, head_width=0))
     batch = jax.tree.map(lambda x: np.repeat(x, 3, axis=0), pack(TOKENS))
     batch = batch._replace(loss_mask=np.arange(LENGTH) >= LENGTH - np.array([[0], [1], [7]]))
-    whole, params = recipe_for(model), stack_layers(model.params)
+    whole, params = recipe_for(model), stack_layers(model.params, model.transformer.config)
     expected = gradients_of(whole, params, {}, batch)
     actual = gradients_of(dataclasses.replace(whole, micro_batch_size=1), params, {}, batch)
     assert expected[1]["diffusion_loss"] > 1
@@ -232,4 +258,8 @@ def test_the_loss_never_holds_all_rows_logits(base, name):
 
 
 def test_stacking_round_trips(model):
-    jax.tree.map(np.testing.assert_array_equal, unstack_layers(stack_layers(model.params)), model.params)
+    jax.tree.map(
+        np.testing.assert_array_equal,
+        unstack_layers(stack_layers(model.params, model.transformer.config)),
+        model.params,
+    )

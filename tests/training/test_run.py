@@ -471,7 +471,7 @@ def test_the_devices_hold_the_weights_once(short_config, adapter_config, folder,
 
 @pytest.mark.slow
 def test_small_steps_in_bfloat16_move_the_norms(full_config, folder, after_step, monkeypatch, tmp_path):
-    monkeypatch.setattr(runs, "execution_for", lambda config: Execution("gpu", "bfloat16"))
+    monkeypatch.setattr(runs, "execution_for", lambda *_: Execution("gpu", "bfloat16"))
     config = full_config | {"output_dir": str(tmp_path), "architecture": None, "optimizer": {}, "steps": 20}
     after_step(9, lambda state: signal.raise_signal(signal.SIGINT) or state)
     with pytest.raises(KeyboardInterrupt):

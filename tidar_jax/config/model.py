@@ -1,10 +1,12 @@
 """The shapes of a transformer and of its drafter."""
 
-from dataclasses import dataclass
-from typing import Literal
+import itertools
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
 
 from tidar_jax.config.errors import require, require_choice, require_positive, require_range
 
+Activation = Literal["silu", "gelu"]
 BlockAttention = Literal["bidirectional", "causal"]
 CleanAttention = Literal["causal", "block"]
 ProjectionName = Literal["qkv", "out", "gate_up", "down"]
@@ -21,6 +23,16 @@ LARGEST = {
     "mlp_width": 2**20,
     "vocab_size": 2**22,
     "context": 2**40,
+}
+_LARGEST_OPTIONAL = {
+    "window": 2**30,
+    "window_theta": 1e30,
+    "window_head_dim": LARGEST["head_dim"],
+    "window_kv_heads": LARGEST["kv_heads"],
+    "score_dim": 1e30,
+    "shared_mlp_width": LARGEST["mlp_width"],
+    "per_layer_width": LARGEST["width"],
+    "logit_cap": 1e30,
 }
 _LARGEST_DRAFTER_WIDTH = 4096
 _MOST_QUERY_SCALES = 2**20
@@ -42,9 +54,10 @@ class RopeConfig:
         truncate: For yarn, as in transformers.
         amplitude: For yarn, transformers' attention_factor.
         query_growth: Scales the query at position p by 1 + query_growth * ln(1 + p // original_context).
+        partial_rotary_factor: For proportional, the share of each head that is rotated.
     """
 
-    kind: Literal["default", "linear", "llama3", "yarn"] = "default"
+    kind: Literal["default", "linear", "llama3", "yarn", "proportional"] = "default"
     theta: float = 10_000.0
     factor: float = 1.0
     original_context: int = 0
@@ -55,6 +68,7 @@ class RopeConfig:
     truncate: bool = True
     amplitude: float = 1.0
     query_growth: float = 0.0
+    partial_rotary_factor: float = 1.0
 
     def __post_init__(self) -> None:
         require_positive("rope.theta", self.theta)
@@ -62,6 +76,9 @@ class RopeConfig:
         for name in ("low_freq_factor", "high_freq_factor", "beta_fast", "beta_slow", "amplitude"):
             require_positive(f"rope.{name}", getattr(self, name))
         require_range("rope.query_growth", self.query_growth, 0)
+        require_range("rope.partial_rotary_factor", self.partial_rotary_factor, 0, 1)
+        is_whole = self.partial_rotary_factor == 1
+        require(is_whole or self.kind == "proportional", "rope.partial_rotary_factor needs the kind proportional")
         require(self.high_freq_factor > self.low_freq_factor, "rope.high_freq_factor must be above low_freq_factor")
         require(self.theta > 1 or self.kind != "yarn", "rope.theta must be above 1 for the kind yarn")
         require(self.factor == 1 or self.kind != "default", "rope.factor needs the kind linear, llama3 or yarn")
@@ -70,9 +87,23 @@ class RopeConfig:
             require_range("rope.original_context", self.original_context, 1)
 
 
+class LayerConfig(NamedTuple):
+    """What may differ from layer to layer. A layer that reads another's keys and values has no `kv_heads`."""
+
+    window: int
+    rope: RopeConfig
+    head_dim: int
+    kv_heads: int
+    mlp_width: int
+    values_from_keys: bool
+
+    def qkv_heads(self, query_heads: int) -> int:
+        return query_heads + self.kv_heads * (1 if self.values_from_keys else 2)
+
+
 @dataclass(frozen=True)
 class ModelConfig:
-    """A Llama-style decoder.
+    """A Llama-style decoder. The fields from `activation` on are for what Gemma adds.
 
     Args:
         vocab_size: Rows of the embedding; 0 takes the tokenizer's size.
@@ -89,6 +120,22 @@ class ModelConfig:
         mlp_bias: Whether the MLP has them.
         qk_norm: Whether queries and keys are normalised, as in Qwen3.
         tied: Whether the output head is the embedding.
+        window: A sliding window: how many keys a token sees, its own included. With 0, all.
+        full_layers: The layers, counted from 0, that have no window.
+        activation: Of the gated MLP. gelu is the approximation by tanh.
+        window_theta: Windowed layers have plain RoPE with this base. With 0, they have `rope`.
+        window_head_dim: In windowed layers; 0 takes head_dim.
+        window_kv_heads: In windowed layers; 0 takes kv_heads.
+        scales_embedding: Whether embeddings are multiplied by the root of their width.
+        post_norms: Whether what a layer adds to the residual stream is normalised first.
+        score_dim: Attention's scores are divided by its root; 0 takes the head's size.
+        value_norm: Whether values are normalised.
+        values_from_keys: Whether layers with no window use the keys' projection for their values too.
+        shared_layers: How many of the last layers read the keys and values of the last other layer of their kind.
+        shared_mlp_width: In those layers; 0 takes mlp_width.
+        per_layer_width: Of the embedding that each layer has for each token; 0 for none.
+        layer_scale: Whether each layer ends by multiplying the residual stream by a number of its own.
+        logit_cap: Logits become logit_cap * tanh(logit / logit_cap); 0 for no cap.
     """
 
     vocab_size: int = 0
@@ -106,6 +153,22 @@ class ModelConfig:
     mlp_bias: bool = False
     qk_norm: bool = False
     tied: bool = True
+    window: int = 0
+    full_layers: tuple[int, ...] = ()
+    activation: Activation = "silu"
+    window_theta: float = 0.0
+    window_head_dim: int = 0
+    window_kv_heads: int = 0
+    scales_embedding: bool = False
+    post_norms: bool = False
+    score_dim: float = 0.0
+    value_norm: bool = False
+    values_from_keys: bool = False
+    shared_layers: int = 0
+    shared_mlp_width: int = 0
+    per_layer_width: int = 0
+    layer_scale: bool = False
+    logit_cap: float = 0.0
 
     def __post_init__(self) -> None:
         for name, largest in LARGEST.items():
@@ -113,8 +176,37 @@ class ModelConfig:
         require_range("norm_eps", self.norm_eps, 0)
         if self.rope.query_growth:
             require_range("context", self.context, 1, _MOST_QUERY_SCALES * self.rope.original_context)
-        require(self.heads % self.kv_heads == 0, f"heads ({self.heads}) must be a multiple of kv_heads")
-        require(self.head_dim % 2 == 0, f"head_dim must be even, not {self.head_dim}")
+        require_choice("activation", self.activation, Activation)
+        for name, most in (_LARGEST_OPTIONAL | {"shared_layers": self.layers - 1}).items():
+            require_range(name, getattr(self, name), 0, most)
+        for index in self.full_layers:
+            require_range("each of full_layers", index, 0, self.layers - 1)
+        windows = {layer.window for layer in self.cached_layers}
+        for layer in self.each_layer:
+            require(self.heads % (layer.kv_heads or 1) == 0, f"heads ({self.heads}) must be a multiple of kv_heads")
+            require(layer.head_dim % 2 == 0, f"head_dim must be even, not {layer.head_dim}")
+            require(layer.window in windows, "each of the shared_layers needs an earlier layer of its kind to read")
+
+    @property
+    def each_layer(self) -> list[LayerConfig]:
+        full = LayerConfig(0, self.rope, self.head_dim, self.kv_heads, self.mlp_width, self.values_from_keys)
+        rope = RopeConfig(theta=self.window_theta) if self.window_theta else self.rope
+        sizes = self.window_head_dim or self.head_dim, self.window_kv_heads or self.kv_heads, self.mlp_width
+        windowed = LayerConfig(self.window, rope, *sizes, False) if self.window else full
+        layers = [full if index in self.full_layers else windowed for index in range(self.layers)]
+        for index in range(self.layers - self.shared_layers, self.layers):
+            layers[index] = layers[index]._replace(kv_heads=0, mlp_width=self.shared_mlp_width or self.mlp_width)
+        return layers
+
+    @property
+    def cached_layers(self) -> list[LayerConfig]:
+        return self.each_layer[: self.layers - self.shared_layers]
+
+    @property
+    def stacks(self) -> list[range]:
+        """The runs of layers that are alike."""
+        ends = itertools.accumulate(len(list(run)) for _, run in itertools.groupby(self.each_layer))
+        return list(itertools.starmap(range, itertools.pairwise([0, *ends])))
 
 
 @dataclass(frozen=True)
@@ -184,4 +276,57 @@ QWEN3_8B = ModelConfig(
     rope=RopeConfig(theta=1e6),
     qk_norm=True,
     tied=False,
+)
+
+MISTRAL_7B = ModelConfig(
+    vocab_size=32000,
+    width=4096,
+    mlp_width=14336,
+    layers=32,
+    heads=32,
+    kv_heads=8,
+    head_dim=128,
+    context=32768,
+    tied=False,
+    window=4096,
+)
+
+GEMMA3_270M = ModelConfig(
+    vocab_size=262144,
+    width=640,
+    mlp_width=2048,
+    layers=18,
+    heads=4,
+    kv_heads=1,
+    head_dim=256,
+    context=32768,
+    norm_eps=1e-6,
+    rope=RopeConfig(theta=1e6),
+    qk_norm=True,
+    window=512,
+    full_layers=(5, 11, 17),
+    activation="gelu",
+    window_theta=1e4,
+    scales_embedding=True,
+    post_norms=True,
+)
+
+GEMMA4_E2B = replace(
+    GEMMA3_270M,
+    width=1536,
+    mlp_width=6144,
+    layers=35,
+    heads=8,
+    head_dim=512,
+    context=131072,
+    rope=RopeConfig("proportional", theta=1e6, partial_rotary_factor=0.25),
+    full_layers=tuple(range(4, 35, 5)),
+    window_head_dim=256,
+    score_dim=1,
+    value_norm=True,
+    shared_layers=20,
+    shared_mlp_width=12288,
+    per_layer_width=256,
+    layer_scale=True,
+    logit_cap=30.0,
 )

@@ -28,8 +28,10 @@ class Cache(struct.PyTreeNode):
 
     @classmethod
     def empty(cls, model: Transformer, batch: int, capacity: int) -> Self:
-        zeros = functools.partial(_zeros, _shape(model, batch, capacity), model.execution.activation_dtype)
-        layers = tuple(KeysValues(zeros(), zeros()) for _ in range(model.config.layers))
+        dtype = model.execution.activation_dtype
+        layers = tuple(
+            KeysValues(_zeros(shape, dtype), _zeros(shape, dtype)) for shape in _shapes(model, batch, capacity)
+        )
         return cls(layers, jax.device_put(np.zeros(batch, np.int32)), model.execution)
 
     @property
@@ -38,22 +40,39 @@ class Cache(struct.PyTreeNode):
 
     @property
     def nbytes(self) -> int:
-        return 2 * len(self.layers) * self.layers[0].keys.nbytes
+        return sum(2 * layer.keys.nbytes for layer in self.layers)
 
     def resized(self, capacity: int) -> Self:
         padding = (0, 0), (0, 0), (0, max(capacity - self.capacity, 0)), (0, 0)
         return self.replace(layers=jax.tree.map(lambda x: jnp.pad(x[:, :, :capacity], padding), self.layers))
 
-    def append(self, new: tuple[KeysValues, ...], rows: Int[Array, "batch path"], count: Int[Array, " batch"]) -> Self:
-        """Keep the first `count` of a pass's `rows`, in that order."""
-        layers = self.execution.ops.append(self.layers, new, rows, self.length, count)
-        return self.replace(layers=jax.tree.map(by_heads, layers), length=self.length + count)
+    def append(
+        self,
+        new: tuple[KeysValues, ...],
+        rows: Int[Array, "batch path"],
+        count: Int[Array, " batch"],
+        after: Float[Array, "batch *rest"] | None = None,
+    ) -> Self:
+        """Keep the first `count` of a pass's `rows`, in that order. `after` is the pass's output, if that is used."""
+        alike, length, layers = dict[tuple[int, ...], list[int]](), self.length, dict[int, KeysValues]()
+        for index, layer in enumerate(self.layers):
+            alike.setdefault(layer.keys.shape, []).append(index)
+        if len(alike) > 1 or not self.execution.is_exact:  # our kernels write all layers in one call
+            # XLA writes in place only if it can prove that attention has finished reading. This zero, which it
+            # cannot fold away, makes every write wait for the last layer.
+            last = new[-1].keys if after is None else after
+            length += last[:, *[0] * (last.ndim - 1)] * 0 > 0
+        for indices in alike.values():
+            old, fresh = (tuple(each[index] for index in indices) for each in (self.layers, new))
+            layers.update(zip(indices, self.execution.ops.append(old, fresh, rows, length, count), strict=True))
+        written = tuple(layers[index] for index in range(len(layers)))
+        return self.replace(layers=jax.tree.map(by_heads, written), length=self.length + count)
 
 
 def require_room(model: Transformer, batch: int, capacity: int, rows: int, settings: str) -> None:
     """For a cache, which a mesh splits, and the logits of a pass. `settings` are those that a user could lower."""
-    layer = 2 * math.prod(_shape(model, batch, capacity)) * jnp.dtype(model.execution.activation_dtype).itemsize
-    cache = model.config.layers * layer // max(jax.sharding.get_abstract_mesh().size, 1)
+    numbers, dtype = 2 * sum(map(math.prod, _shapes(model, batch, capacity))), model.execution.activation_dtype
+    cache = numbers * jnp.dtype(dtype).itemsize // max(jax.sharding.get_abstract_mesh().size, 1)
     job = f"a cache with room for {batch} x {capacity:,} tokens"
     require_memory(cache + 4 * batch * rows * model.config.vocab_size, job, settings)
 
@@ -63,8 +82,8 @@ def _zeros(shape: tuple[int, ...], dtype: str) -> Array:
     return by_heads(jnp.zeros(shape, dtype))
 
 
-def _shape(model: Transformer, batch: int, capacity: int) -> tuple[int, ...]:
-    return batch, model.config.kv_heads, capacity, model.config.head_dim
+def _shapes(model: Transformer, batch: int, capacity: int) -> list[tuple[int, ...]]:
+    return [(batch, layer.kv_heads, capacity, layer.head_dim) for layer in model.config.cached_layers]
 
 
 _OPENING_CREDIT = 2.0  # in plain passes: a few misses, and little to lose on a short answer

@@ -53,7 +53,7 @@ def step(params: Params, state: State, rows: int | None = None) -> State:
     logits = model.logits(params, hidden)
 
     verified = _each_request(partial(verify, decoder, in_use), state.history, cache.length, state.draft, layout, logits)
-    cache = cache.append(new, verified.path, verified.count)
+    cache = cache.append(new, verified.path, verified.count, after=hidden)
 
     def draft_again(verified: Verified, length: Array, layout: Layout, hidden: Array, logits: Array) -> Draft:
         history, last = verified.history, verified.path[verified.count - 1]
@@ -310,10 +310,11 @@ def _with_start_of(cache: Cache, source: Cache, length: int) -> Cache:
 
 def _copied(cache: Cache, slot: int, source: Cache, source_slot: int) -> Cache:
     """`cache`, with the live part of one of `source`'s slots."""
-    length, (_, heads, _, head_dim) = source.length[source_slot], source.layers[0].keys.shape
+    length = source.length[source_slot]
 
     @jax.jit  # traced once for all layers
     def copy(start: Array, target: Array, array: Array) -> Array:
+        _, heads, _, head_dim = array.shape
         piece = jax.lax.dynamic_slice(array, (source_slot, 0, start, 0), (1, heads, _COPIED_AT_ONCE, head_dim))
         return jax.lax.dynamic_update_slice(target, piece, (slot, 0, start, 0))
 

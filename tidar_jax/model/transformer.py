@@ -4,28 +4,27 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import linen as nn
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int
 
-from tidar_jax.config.model import DrafterConfig, ModelConfig, RopeConfig
+from tidar_jax.config.model import DrafterConfig, LayerConfig, ModelConfig
 from tidar_jax.model.draft_head import DraftHead
-from tidar_jax.model.weights import Params, as_weights, declare
+from tidar_jax.model.layer import IsMask, Layer, RMSNorm, Shared, Stream
+from tidar_jax.model.rope import rotation_at
+from tidar_jax.model.weights import Params, as_weights, declare, stack_name
 from tidar_jax.ops.attention import KeyRange, KeysValues, Mask, RangeMask
 from tidar_jax.ops.device import Execution
-from tidar_jax.ops.sharding import by_batch
-from tidar_jax.ops.xla import Finish, Gate, Heads, Linear, LoRA, Norm, Residual, Rotation
+from tidar_jax.ops.xla import Cap, Linear, Matrix
 
 CLEAN = -1
 
-# One entry a layer, or, when layers are scanned, one entry stacked along a new first axis.
-LayerKeysValues = tuple[KeysValues, ...] | KeysValues
-Stream = Float[Array, "batch rows width"]
-IsMask = Bool[Array, "batch rows"] | None
+# An entry for each layer that has keys and values of its own or, when layers are scanned, for each stack of them.
+LayerKeysValues = tuple[KeysValues, ...]
 
 
 class Rows(NamedTuple):
@@ -34,77 +33,6 @@ class Rows(NamedTuple):
     tokens: Int[Array, "batch rows"]
     positions: Int[Array, "batch rows"]
     slots: Int[Array, "batch rows"] | None = None
-
-
-class RMSNorm(nn.Module):
-    """Holds a norm's weights. The operation that follows the norm applies it."""
-
-    width: int
-    eps: float
-
-    @nn.compact
-    def __call__(self) -> Norm:
-        return Norm(declare(self, "scale", self.width), self.eps)
-
-
-class Projection(nn.Module):
-    """`finish(linear(norm(x)))`, with a LoRA that only mask rows feel."""
-
-    outputs: int
-    bias: bool
-    drafter: DrafterConfig | None
-    execution: Execution
-
-    @nn.compact
-    def __call__(self, x: Float[Array, "batch rows inputs"], is_mask: IsMask, norm: Norm | None, finish: Finish) -> Any:
-        inputs, outputs, drafter, lora = x.shape[-1], self.outputs, self.drafter, None
-        weight, bias = declare(self, "weight", outputs, inputs), declare(self, "bias", outputs) if self.bias else None
-        if is_mask is not None and drafter and drafter.lora_rank and self.name in drafter.lora_targets:
-            down = declare(self, "lora_down", drafter.lora_rank, inputs)
-            lora = LoRA(down, declare(self, "lora_up", outputs, drafter.lora_rank), is_mask, drafter.lora_scale)
-        return self.execution.project(x, Linear(outputs, weight, bias, lora), norm, finish)
-
-
-class Layer(nn.Module):
-    config: ModelConfig
-    drafter: DrafterConfig | None
-    execution: Execution
-
-    @nn.compact
-    def __call__(
-        self, x: Stream, past: KeysValues | None, mask: Mask, rotation: Rotation, is_mask: IsMask
-    ) -> tuple[Stream, KeysValues]:
-        x, new = self.attention(by_batch(x), past, mask, rotation, is_mask)
-        return self.mlp(x, is_mask), new
-
-    @nn.nowrap
-    def attention(
-        self, x: Stream, past: KeysValues | None, mask: Mask, rotation: Rotation, is_mask: IsMask
-    ) -> tuple[Stream, KeysValues]:
-        config = self.config
-        query_norm, key_norm = (
-            self._norm(name, config.head_dim) if config.qk_norm else None for name in ("query_norm", "key_norm")
-        )
-        heads = Heads(rotation, query_norm, key_norm, config.kv_heads)
-        qkv = self._projection("qkv", (config.heads + 2 * config.kv_heads) * config.head_dim, config.qkv_bias)
-        queries, keys, values = qkv(x, is_mask, self._norm("attention_norm", config.width), heads)
-        attended, new = self.execution.attend(queries, KeysValues(keys, values), past, mask)
-        return self._projection("out", config.width, config.out_bias)(attended, is_mask, None, Residual(x)), new
-
-    @nn.nowrap
-    def mlp(self, x: Stream, is_mask: IsMask) -> Stream:
-        config = self.config
-        gate_up = self._projection("gate_up", 2 * config.mlp_width, config.mlp_bias)
-        gated = gate_up(x, is_mask, self._norm("mlp_norm", config.width), Gate())
-        return self._projection("down", config.width, config.mlp_bias)(gated, is_mask, None, Residual(x))
-
-    @nn.nowrap
-    def _projection(self, name: str, outputs: int, bias: bool) -> Projection:
-        return Projection(outputs, bias, self.drafter, self.execution, name=name)
-
-    @nn.nowrap
-    def _norm(self, name: str, width: int) -> Norm:
-        return RMSNorm(width, self.config.norm_eps, name=name)()
 
 
 # Under jit, one trace serves all the layers of an unrolled model, which takes seconds off starting up.
@@ -123,45 +51,75 @@ class Transformer(nn.Module):
         self, rows: Rows, mask: Mask, past: Any = None
     ) -> tuple[Float[Array, "batch rows width"], LayerKeysValues]:
         config = self.config
-        embedding = declare(self, "embedding", config.vocab_size, config.width)
-        x = self.execution.look_up(embedding, rows.tokens)
+        x = self._embed(rows, "", config.width) * (math.sqrt(config.width) if config.scales_embedding else 1)
         if not config.tied:
             declare(self, "output", config.vocab_size, config.width)
-        is_mask = None
-        if rows.slots is not None:
-            assert self.drafter, "mask rows need a drafter"
-            is_mask = rows.slots != CLEAN
-            masks = declare(self, "masks", self.drafter.block_size, config.width)
-            x = jnp.where(is_mask[..., None], masks[rows.slots], x)
-
-        shared = mask, rotation_at(rows.positions, config, self.execution), is_mask
-        new: LayerKeysValues
-        if self.execution.scan:
-            x, new = self._scanned_layers()(x, past, *shared)
-        else:
-            by_layer = []
-            for index in range(config.layers):
-                x, of_layer = self._layer(f"layer_{index}")(x, past[index] if past else None, *shared)
-                by_layer.append(of_layer)
-            new = tuple(by_layer)
+        is_mask = None if rows.slots is None else rows.slots != CLEAN
+        x, new = self._through_layers(x, rows, mask, is_mask, past)
         return self.execution.ops.normalize(x, RMSNorm(config.width, config.norm_eps, name="final_norm")()), new
 
     @nn.nowrap
-    def _layer(self, name: str) -> Callable[..., Any]:
-        if self.is_initializing():
-            return Layer(self.config, self.drafter, self.execution, name=name)
-        weights = {collection: tree[name] for collection, tree in self.variables.items() if name in tree}
-        return functools.partial(_apply_layer, Layer(self.config, self.drafter, self.execution, parent=None), weights)
+    def _embed(self, rows: Rows, prefix: str, width: int) -> Float[Array, "batch rows width"]:
+        """A clean row by its token, and a mask by its slot."""
+        x = self.execution.look_up(declare(self, f"{prefix}embedding", self.config.vocab_size, width), rows.tokens)
+        if rows.slots is None:
+            return x
+        assert self.drafter, "mask rows need a drafter"
+        masks = declare(self, f"{prefix}masks", self.drafter.block_size, width)
+        return jnp.where((rows.slots != CLEAN)[..., None], masks[rows.slots], x)
 
     @nn.nowrap
-    def _scanned_layers(self) -> Layer:
+    def _per_layer_embeddings(self, rows: Rows, x: Stream) -> Float[Array, "layers batch rows per_layer"]:
+        """Half comes from a table of their own, and half from the main embedding."""
+        config, size = self.config, self.config.per_layer_width
+        total, by_layer = config.layers * size, (*x.shape[:2], config.layers, size)
+        projected = self.execution.matmul(x, declare(self, "per_layer_projection", total, config.width))
+        norm = RMSNorm(size, config.norm_eps, name="per_layer_norm")()
+        projected = self.execution.ops.normalize(projected.reshape(by_layer) / math.sqrt(config.width), norm)
+        looked_up = self._embed(rows, "per_layer_", total).reshape(by_layer) * math.sqrt(size)
+        return jnp.moveaxis((projected + looked_up) / math.sqrt(2), 2, 0)
+
+    @nn.nowrap
+    def _through_layers(self, x: Stream, rows: Rows, mask: Mask, is_mask: IsMask, past: Any) -> tuple[Stream, Any]:
+        config, scans, shapes = self.config, self.execution.scan, self.config.each_layer
+        embeddings = self._per_layer_embeddings(rows, x) if config.per_layer_width else None
+        new, latest = list[KeysValues](), dict[int, Any]()  # by window: the last new and past keys and values
+
+        @functools.cache
+        def shared_by(shape: LayerConfig) -> Shared:
+            seen = mask.within(shape.window, rows.positions) if shape.window else mask
+            shared = Shared(seen, rotation_at(rows.positions, config, shape, self.execution), is_mask)
+            if shape.kv_heads:
+                return shared
+            return shared._replace(borrowed=jax.tree.map(itemgetter(-1 if scans else ...), latest[shape.window]))
+
+        for layers in config.stacks if scans else [range(index, index + 1) for index in range(config.layers)]:
+            shape, own = shapes[layers.start], slice(layers.start, layers.stop) if scans else layers.start
+            its_past = past[len(new)] if past and shape.kv_heads else None
+            layer = self._scanned(layers, shape) if scans else self._layer(layers.start, shape)
+            x, its_new = layer(x, its_past, None if embeddings is None else embeddings[own], shared_by(shape))
+            if its_new:
+                new.append(its_new)
+                latest[shape.window] = its_new, its_past
+        return x, tuple(new)
+
+    @nn.nowrap
+    def _layer(self, index: int, shape: LayerConfig) -> Callable[..., Any]:
+        name, fields = f"layer_{index}", (self.config, shape, self.drafter, self.execution)
+        if self.is_initializing():
+            return Layer(*fields, name=name)
+        weights = {collection: tree[name] for collection, tree in self.variables.items() if name in tree}
+        return functools.partial(_apply_layer, Layer(*fields, parent=None), weights)
+
+    @nn.nowrap
+    def _scanned(self, layers: range, shape: LayerConfig) -> Layer:
         return nn.scan(
             nn.remat(Layer, prevent_cse=False) if self.execution.remat else Layer,
             variable_axes={"params": 0, "drafter": 0},
             split_rngs={"params": True},
-            in_axes=(0, nn.broadcast, nn.broadcast, nn.broadcast),
-            length=self.config.layers,
-        )(self.config, self.drafter, self.execution, name="layers")
+            in_axes=(0, 0, nn.broadcast),
+            length=len(layers),
+        )(self.config, shape, self.drafter, self.execution, name=stack_name(layers))
 
     @nn.nowrap
     def forward(
@@ -176,7 +134,15 @@ class Transformer(nn.Module):
 
     @nn.nowrap
     def logits(self, params: Params, hidden: Float[Array, "*rows width"]) -> Float[Array, "*rows vocab"]:
-        return self.execution.matmul(hidden, self.output_weights(params))
+        return self.unembed(self.output_weights(params), hidden)
+
+    @nn.nowrap
+    def unembed(self, output: Matrix, hidden: Float[Array, "*rows width"]) -> Float[Array, "*rows vocab"]:
+        return self.execution.project(hidden, Linear(output.shape[0], output), None, self.cap)
+
+    @property
+    def cap(self) -> Cap | None:
+        return Cap(self.config.logit_cap) if self.config.logit_cap else None
 
     @nn.nowrap
     def causal_logits(self, params: Params, tokens: Int[Array, "batch length"]) -> Float[Array, "batch length vocab"]:
@@ -209,47 +175,16 @@ class Transformer(nn.Module):
         return params
 
 
-def rotation_at(positions: Int[Array, "batch rows"], config: ModelConfig, execution: Execution) -> Rotation:
-    """Rotary position embedding, in float32 whatever the model's dtype."""
-    rope, apply = config.rope, execution.ops.elementwise
-    angles = positions[..., None].astype(jnp.float32) * frequencies(rope, config.head_dim)
-    cos, sin = rope.amplitude * apply("cos", angles), rope.amplitude * apply("sin", angles)
-    if not rope.query_growth:
-        return Rotation(cos, sin)
-    # From a table, since XLA's rounding here could depend on the shape.
-    scales = 1 + rope.query_growth * np.log1p(np.arange(config.context // rope.original_context + 2))
-    return Rotation(cos, sin, jnp.float32(scales)[positions // rope.original_context])
-
-
-def frequencies(rope: RopeConfig, head_dim: int) -> Float[np.ndarray, " half_head_dim"]:
-    """Each kind of scaling slows some share of each frequency by `rope.factor`."""
-    pairs = np.arange(head_dim // 2)
-    # Rounded to float32 before the division, as in transformers: far into a context the last bit shows.
-    plain = 1 / (rope.theta ** (2 * pairs / head_dim).astype(np.float32).astype(float)).astype(np.float32)
-    match rope.kind:
-        case "default" | "linear":
-            slowed = np.ones(len(pairs))
-        case "llama3":
-            turns = rope.original_context * plain / (2 * math.pi)
-            slowed = (rope.high_freq_factor - turns) / (rope.high_freq_factor - rope.low_freq_factor)
-        case "yarn":
-            low, high = (
-                head_dim * math.log(rope.original_context / (2 * math.pi * turns)) / (2 * math.log(rope.theta))
-                for turns in (rope.beta_fast, rope.beta_slow)
-            )
-            if rope.truncate:
-                low, high = math.floor(low), math.ceil(high)
-            low, high = max(low, 0), min(high, head_dim - 1)
-            slowed = (pairs - low) / ((high - low) or 1e-3)
-    slowed = slowed.clip(0, 1).astype(np.float32)
-    return plain / np.float32(rope.factor) * slowed + plain * (1 - slowed)
-
-
 @functools.partial(jax.jit, static_argnames="model")  # so that the base model's random weights are never made
-def fresh_drafter(model: Transformer, embedding: Array, key: Array) -> Params:
-    """Untrained, with masks near the mean of the embedding."""
+def _fresh_drafter(model: Transformer, tables: dict[str, Array], key: Array) -> Params:
     weights = model.random_params(key)["drafter"]
-    return as_weights({**weights, "masks": weights["masks"] + embedding.mean(0, dtype="float32")})
+    return as_weights(weights | {name: weights[name] + x.mean(0, dtype="float32") for name, x in tables.items()})
+
+
+def fresh_drafter(model: Transformer, base: Params, key: Array) -> Params:
+    """Untrained, with masks near the mean of the `base` model's embeddings."""
+    tables = {name.replace("embedding", "masks"): x for name, x in base.items() if name.endswith("embedding")}
+    return _fresh_drafter(model, tables, key)
 
 
 @functools.cache

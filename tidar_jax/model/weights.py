@@ -1,9 +1,11 @@
 """The weights: what each parameter is, and the forms that they take.
 
-The *plain* form is nested dicts of arrays, with the layers stacked along a first axis, as training scans them.
-Decoding needs arrays for each layer, since a scan would copy them, and then *packs* those for the device's matmul.
+The *plain* form is nested dicts of arrays, with each run of alike layers stacked along a first axis, as training
+scans them. Decoding needs arrays for each layer, since a scan would copy them, and then *packs* those for the device's
+matmul.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -16,6 +18,7 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from jaxtyping import Array
 
 from tidar_jax.config.mesh import FSDP_AXIS, TENSOR_AXIS
+from tidar_jax.config.model import ModelConfig
 from tidar_jax.ops.device import Execution
 from tidar_jax.ops.sharding import constrain, dividing, has_mesh
 from tidar_jax.ops.xla import quantize
@@ -72,9 +75,14 @@ PARAMETERS = {
     "out/weight": Parameter("params", ("width", "heads"), 0.02),
     "gate_up/weight": Parameter("params", ("mlp", "width"), 0.02),
     "down/weight": Parameter("params", ("width", "mlp"), 0.02),
+    "per_layer_embedding": Parameter("params", ("vocab", "width"), 0.02),
+    "per_layer_projection": Parameter("params", ("outputs", "width"), 0.02),
+    "embedding_gate/weight": Parameter("params", ("outputs", "width"), 0.02),
+    "embedding_out/weight": Parameter("params", ("width", "inputs"), 0.02),
     "bias": Parameter("params", ("outputs",)),
     "scale": Parameter("params", ("outputs",), mean=1),
     "masks": Parameter("drafter", ("slots", "outputs"), 0.02),
+    "per_layer_masks": Parameter("drafter", ("slots", "outputs"), 0.02),
     "lora_down": Parameter("drafter", ("rank", "inputs"), 1, by_fan_in=True),
     "lora_up": Parameter("drafter", ("outputs", "rank")),
     **{f"head/{name}": Parameter("drafter", ("outputs", "inputs"), x, True) for name, x in _HEAD_SPREADS.items()},
@@ -150,29 +158,34 @@ def _spec(path: Any, x: Any) -> jax.P:
 # Stacked layers, and arrays for each layer.
 
 
-def stack_layers(params: Params) -> Params:
+def stack_name(layers: range) -> str:
+    return f"layers_{layers.start}" if layers.start else "layers"
+
+
+def stack_layers(params: Params, config: ModelConfig) -> Params:
     stacked = {}
     for collection, weights in params.items():
         stacked[collection] = {name: tree for name, tree in weights.items() if not name.startswith("layer_")}
-        if count := len(weights) - len(stacked[collection]):
-            layers = (weights[f"layer_{index}"] for index in range(count))
-            stacked[collection]["layers"] = jax.tree.map(lambda *arrays: jnp.stack(arrays), *layers)
+        for layers in config.stacks if "layer_0" in weights else ():
+            trees = (weights[f"layer_{index}"] for index in layers)
+            stacked[collection][stack_name(layers)] = jax.tree.map(lambda *arrays: jnp.stack(arrays), *trees)
     return stacked
 
 
 def unstack_layers(params: Params) -> Params:
     unstacked = {}
     for collection, weights in params.items():
-        unstacked[collection] = {name: tree for name, tree in weights.items() if name != "layers"}
-        stacks, structure = jax.tree.flatten(weights.get("layers"))
-        for index, arrays in enumerate(zip(*stacks, strict=True)):
-            unstacked[collection][f"layer_{index}"] = jax.tree.unflatten(structure, arrays)
+        unstacked[collection] = {name: tree for name, tree in weights.items() if not name.startswith("layers")}
+        for name in (name for name in weights if name.startswith("layers")):
+            stacks, structure = jax.tree.flatten(weights[name])
+            for index, arrays in enumerate(zip(*stacks, strict=True), int(name.partition("_")[2] or 0)):
+                unstacked[collection][f"layer_{index}"] = jax.tree.unflatten(structure, arrays)
     return unstacked
 
 
-@jax.jit
-def stack(group: Params) -> Params:
-    return as_weights(stack_layers(group))
+@functools.partial(jax.jit, static_argnames="config")
+def stack(group: Params, config: ModelConfig) -> Params:
+    return as_weights(stack_layers(group, config))
 
 
 @jax.jit
@@ -180,9 +193,9 @@ def unstack(group: Params) -> Params:
     return as_weights(unstack_layers(group))
 
 
-def into_stacks(params: Params) -> Params:
+def into_stacks(params: Params, config: ModelConfig) -> Params:
     """Deletes each kind of matrix of `params` once it is stacked, so that the model is never held twice."""
-    return _converted(params, stack)
+    return _converted(params, functools.partial(stack, config=config))
 
 
 def out_of_stacks(params: Params) -> Params:
@@ -191,7 +204,7 @@ def out_of_stacks(params: Params) -> Params:
 
 
 def groups(params: Params) -> list[Params]:
-    """What is converted together: each of the base model's four matrices, and then all the layers' small weights."""
+    """What is converted together: each kind of the base model's matrices, and then all the layers' small weights."""
     grouped: dict[str, _Flat] = {}
     for path, weight in flatten_dict(params).items():
         if path[1].startswith("layer"):
@@ -231,15 +244,14 @@ def pack_layers(params: Params, execution: Execution, int8: bool = False) -> Par
     return unflatten_dict((_in_panels if execution.on_cpu_kernels else _with_lora_joined)(loose, execution, int8))
 
 
-def unpack(params: Params, lora_rank: int) -> Params:
+def unpack(params: Params, config: ModelConfig, lora_rank: int) -> Params:
     """From what `step` takes to the plain form, with whatever rounding packing did. The result shares no array."""
     flat = {name: x.dense() if hasattr(x, "dense") else x for name, x in flatten_dict(params).items()}
     for name in [name for name, weight in flat.items() if weight is None]:
         joined = ("params", *name[1:-1], "weight")
         flat[joined], flat[name] = jnp.split(flat[joined], [len(flat[joined]) - lora_rank])
-    return stack(
-        map_parameters(lambda kind, x: x if kind.is_base_matrix else x.astype("float32"), unflatten_dict(flat))
-    )
+    plain = map_parameters(lambda kind, x: x if kind.is_base_matrix else x.astype("float32"), unflatten_dict(flat))
+    return stack(plain, config)
 
 
 def is_quantized(params: Params) -> bool:

@@ -33,7 +33,7 @@ class TreeMask(struct.PyTreeNode):
     length: Int[Array, " batch"]
     visible: Bool[Array, "batch rows rows"]
     is_shallow: bool = struct.field(pytree_node=False, default=False)
-    window: int | None = struct.field(pytree_node=False, default=None)
+    window: int = struct.field(pytree_node=False, default=0)
     positions: Int[Array, "batch rows"] | None = None
 
     def within(self, window: int, positions: Int[Array, "batch rows"]) -> Self:
@@ -52,8 +52,9 @@ class TreeMask(struct.PyTreeNode):
     @property
     def new_seen(self) -> Bool[Array, "batch rows rows"]:
         """`visible`, less what the window hides."""
-        start = self.start
-        return self.visible if start is None else self.visible & (self.positions[:, None] >= start[..., None])
+        if self.positions is None:
+            return self.visible
+        return self.visible & (self.positions[..., None] - self.positions[:, None] < self.window)
 
 
 class KeyRange(struct.PyTreeNode):
@@ -73,7 +74,7 @@ class RangeMask(struct.PyTreeNode):
     new: KeyRange
     past: KeyRange | None = None
 
-    def within(self, window: Array | int, positions: Int[Array, "batch rows"]) -> "RangeMask":
+    def within(self, window: int, positions: Int[Array, "batch rows"]) -> "RangeMask":
         """Under a sliding window. A row's new keys have consecutive positions, and its past ones start at zero."""
         new = KeyRange(jnp.maximum(self.new.start, jnp.arange(positions.shape[1]) + 1 - window), self.new.stop)
         if (past := self.past) is not None:
@@ -162,7 +163,7 @@ def attend_tree(
     """Reads the whole cache or a whole window of it, live or not, so its values must be finite."""
     capacity, start = cache.keys.shape[2], mask.start
     index = jnp.arange(capacity)[None]
-    if mask.window and mask.window < capacity:
+    if 0 < mask.window < capacity:
         first = jnp.minimum(mask.earliest, capacity - mask.window)
         in_window = jax.vmap(lambda x, first: jax.lax.dynamic_slice_in_dim(x, first, mask.window, 1))
         cache, index = jax.tree.map(lambda x: in_window(x, first), cache), first[:, None] + index[:, : mask.window]

@@ -17,8 +17,9 @@ import psutil
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
-from tidar_jax.config.decoding import AttentionBackend, DType
-from tidar_jax.config.errors import require, require_choice
+from tidar_jax.config.decoding import AttentionBackend, DType, WeightDType
+from tidar_jax.config.errors import InputError, require, require_choice
+from tidar_jax.config.model import ModelConfig
 from tidar_jax.ops.attention import (
     TILE,
     KeysValues,
@@ -31,14 +32,19 @@ from tidar_jax.ops.attention import (
 )
 from tidar_jax.ops.compilation_cache import kept_compilations
 from tidar_jax.ops.sharding import has_mesh, on_each_device
+from tidar_jax.ops.tiling import HEAD_DIMS
 from tidar_jax.ops.xla import Finish, Gate, Heads, Linear, LoRA, Matrix, Norm, Residual, Rotation
 
 Kernel = Literal["xla", "cpu", "mosaic", "hopper", "turing", "triton"]
 
 
-def choose_kernel(backend: AttentionBackend, dtype: str, cuda_capability: float) -> Kernel:
-    """`auto` means XLA, since no GPU kernel has yet passed on a real card. `dtype` is that of queries and keys."""
+def choose_kernel(backend: AttentionBackend, dtype: str, cuda_capability: float, shape: ModelConfig | None) -> Kernel:
+    """`auto` takes a kernel only where it has passed and won on a card. `dtype` is that of queries and keys."""
     require_choice("attention", backend, AttentionBackend)
+    if backend == "auto":
+        with contextlib.suppress(InputError):
+            if shape and not has_mesh():
+                return choose_kernel("mosaic", dtype, cuda_capability, shape)
     if backend == "auto" or backend == "xla":
         return "xla"
     needs, kind = f"attention {backend} needs", jax.local_devices()[0].device_kind
@@ -49,6 +55,8 @@ def choose_kernel(backend: AttentionBackend, dtype: str, cuda_capability: float)
     else:
         require(cuda_capability >= 8, f"{needs} an NVIDIA GPU from Ampere on (A100, L4), and this is {kind}")
         require(importlib.util.find_spec("jax_triton"), f"{needs} the extra tidar-jax[triton]")
+    for layer in shape.each_layer if shape else ():
+        require(layer.head_dim in HEAD_DIMS, f"{needs} heads of size 64 or 128, and this model has {layer.head_dim}")
     return backend
 
 
@@ -165,22 +173,37 @@ def running_on(mesh: Mesh | None) -> Iterator[None]:
         yield
 
 
-def choose_execution(dtype: DType | None = None, attention: AttentionBackend = "auto", device: Any = None) -> Execution:
-    """For plain weights, as in training. `device` is one like those that will run it, and by default the first."""
+def choose_execution(
+    dtype: DType | None = None,
+    attention: AttentionBackend = "auto",
+    shape: ModelConfig | None = None,
+    device: Any = None,
+) -> Execution:
+    """For plain weights, as in training.
+
+    Args:
+        shape: The model's. Until it is known, `auto` takes no GPU kernel.
+        device: One like those that will run it, and by default the first.
+    """
     device = device or jax.local_devices()[0]
     dtype = dtype or _fastest_dtype(device)
     require_choice("dtype", dtype, DType)
-    return Execution(device.platform, dtype, choose_kernel(attention, dtype, _cuda_capability(device)))
+    return Execution(device.platform, dtype, choose_kernel(attention, dtype, _cuda_capability(device), shape))
 
 
 def decoding_execution(
-    dtype: DType | None = None, attention: AttentionBackend = "auto", device: Any = None
+    weights: WeightDType | None = None,
+    attention: AttentionBackend = "auto",
+    shape: ModelConfig | None = None,
+    device: Any = None,
 ) -> Execution:
     """For packed weights. Our kernels for the other operations come with attention's, on one device."""
-    device = device or jax.local_devices()[0]
+    device, dtype = device or jax.local_devices()[0], None if weights == "int8" else weights
     if device.platform == "cpu" and attention == "auto" and not has_mesh() and _cpu_kernels_work():
         return dataclasses.replace(choose_execution(dtype or "bfloat16"), attention="cpu")
-    execution = choose_execution(dtype, attention, device)
+    if weights == "int8" and attention == "auto":
+        attention = "xla"  # our GPU matmul takes only 16 bits
+    execution = choose_execution(dtype, attention, shape, device)
     if execution.attention == "mosaic" and not has_mesh():
         return dataclasses.replace(execution, attention="hopper")
     return dataclasses.replace(execution, attention="turing") if _is_before_ampere(device) else execution

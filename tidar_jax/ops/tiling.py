@@ -14,6 +14,7 @@ from tidar_jax.config.errors import require
 from tidar_jax.ops.attention import HIDDEN_SCORE, KeysValues, Mask, OnlineSoftmax, TreeMask, merge
 
 MULTIPROCESSORS = 132  # an H100's; a card with fewer runs the blocks in waves
+HEAD_DIMS = 64, 128
 TILE = 64  # of queries and of keys alike
 
 
@@ -37,7 +38,7 @@ def tile_mask(mask: TreeMask, group: int, capacity: int) -> TiledMask:
     reach = jnp.where(visible, jnp.arange(new_keys, dtype=jnp.int32) // TILE + 1, 0)
     new_tiles = reach.reshape(batch, padded_rows // TILE, -1).max(-1)
     length, first_tile = jnp.minimum(mask.length, capacity).astype(jnp.int32), mask.earliest // TILE
-    window = (first_tile, folded(mask.start, group)) if mask.window else (None, None)
+    window = (None, None) if (start := mask.start) is None else (first_tile, folded(start, group))
     return TiledMask(length, new_tiles, visible.astype(jnp.int8), *window)
 
 
@@ -82,7 +83,7 @@ def require_supported(queries: Array, new: KeysValues, past: KeysValues | None, 
     )
     require(queries.ndim == 5 and queries.size, f"attention kernels need non-empty queries, not {queries.shape}")
     batch, kv_heads, _, rows, head_dim = queries.shape
-    require(head_dim in (64, 128), f"attention kernels need a head_dim of 64 or 128, not {head_dim}")
+    require(head_dim in HEAD_DIMS, f"attention kernels need a head_dim of 64 or 128, not {head_dim}")
 
     def require_shape(name: str, arrays: object, *shape: int) -> None:
         for array in jax.tree.leaves(arrays):

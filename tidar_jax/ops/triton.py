@@ -42,7 +42,7 @@ def attend_tree(
         grid=(batch * kv_heads, tiled.new_tiles.shape[1], splits),
         name="attend_tree",
         num_stages=STAGES,
-        has_window=mask.window is not None,
+        has_window=mask.window > 0,
         kv_heads=kv_heads,
         folded_rows=group * rows,
         rows=rows,

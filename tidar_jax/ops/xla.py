@@ -3,6 +3,7 @@
 A projection comes with the steps before and after it, so that a kernel can fuse them.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
@@ -11,6 +12,7 @@ import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int, Int8
 
+from tidar_jax.config.model import Activation
 from tidar_jax.ops.attention import KeysValues
 
 
@@ -81,46 +83,77 @@ class Rotation(NamedTuple):
 
 
 class Residual(struct.PyTreeNode):
-    """Adds a projection to the residual stream."""
+    """Adds a projection to the residual stream, perhaps after a `norm`, and perhaps multiplies the sum by `scale`."""
 
     stream: Float[Array, "*rows width"]
+    norm: Norm | None = None
+    scale: Float[Array, "1"] | None = None
 
     def __call__(self, y: Float[Array, "*rows width"]) -> Float[Array, "*rows width"]:
-        return self.stream + y
+        total = self.stream + normalize(y, self.norm)
+        return total if self.scale is None else total * self.scale
 
 
 class Gate(struct.PyTreeNode):
-    """SwiGLU: the first half of a projection gates the second."""
+    """SwiGLU or GeGLU: the first half of a projection gates the second, or else all of it gates `gated`."""
 
-    def __call__(self, y: Float[Array, "*rows 2*width"]) -> Float[Array, "*rows width"]:
-        gate, up = jnp.split(y, 2, axis=-1)
-        return jax.nn.silu(gate) * up
+    activation: Activation = struct.field(pytree_node=False, default="silu")
+    gated: Float[Array, "*rows width"] | None = None
+
+    def logit(self, x: Any) -> Any:
+        """Either activation is `x * sigmoid(logit(x))`."""
+        return x if self.activation == "silu" else x * (1 + 0.044715 * x * x) * math.sqrt(8 / math.pi)
+
+    def __call__(self, y: Float[Array, "*rows outputs"]) -> Float[Array, "*rows width"]:
+        gate, up = jnp.split(y, 2, axis=-1) if self.gated is None else (y, self.gated)
+        return (jax.nn.silu if self.activation == "silu" else jax.nn.gelu)(gate) * up
+
+
+class Cap(struct.PyTreeNode):
+    """Keeps logits softly within `limit` of zero."""
+
+    limit: float = struct.field(pytree_node=False)
+
+    def __call__(self, y: Float[Array, " *logits"]) -> Float[Array, " *logits"]:
+        return self.limit * jnp.tanh(y / self.limit)
 
 
 class Heads(struct.PyTreeNode):
-    """Splits a projection into queries, keys and values, each [batch, heads, rows, head_dim], ready for attention."""
+    """Splits a projection into queries, keys and values, each [batch, heads, rows, head_dim], ready for attention.
+
+    With no `kv_heads`, keys and values are None. Values are normalised if there is a `value_eps`.
+    """
 
     rotation: Rotation
     query_norm: Norm | None
     key_norm: Norm | None
     kv_heads: int = struct.field(pytree_node=False)
+    value_eps: float | None = struct.field(pytree_node=False, default=None)
+    values_from_keys: bool = struct.field(pytree_node=False, default=False)
 
-    def __call__(self, y: Float[Array, "batch rows outputs"]) -> tuple[Array, Array, Array]:
-        heads = y.reshape(*y.shape[:2], -1, 2 * self.rotation.cos.shape[-1]).swapaxes(1, 2)
-        counts = heads.shape[1] - 2 * self.kv_heads, self.kv_heads
-        turned, values = jnp.split(heads, [sum(counts)], axis=1)  # queries and keys share their launches
-        if self.query_norm and self.key_norm:
-            is_query = jnp.arange(sum(counts))[:, None, None] < counts[0]
-            turned = unit_rms(turned, self.key_norm.eps) * jnp.where(
-                is_query, self.query_norm.scale, self.key_norm.scale
-            )
-        queries, keys = jnp.split(self.rotation(turned), counts[:1], axis=1)
+    @property
+    def head_dim(self) -> int:
+        return 2 * self.rotation.cos.shape[-1]
+
+    def query_heads(self, outputs: int) -> int:
+        return outputs // self.head_dim - self.kv_heads * (1 if self.values_from_keys else 2)
+
+    def __call__(self, y: Float[Array, "batch rows outputs"]) -> tuple[Array, Array | None, Array | None]:
+        heads, count = y.reshape(*y.shape[:2], -1, self.head_dim).swapaxes(1, 2), self.query_heads(y.shape[-1])
+        turned, values = jnp.split(heads, [count + self.kv_heads], axis=1)  # queries and keys share their launches
+        values = turned[:, count:] if self.values_from_keys else values
+        if norm := self.query_norm:
+            is_query = jnp.arange(turned.shape[1])[:, None, None] < count
+            turned = unit_rms(turned, norm.eps) * jnp.where(is_query, norm.scale, (self.key_norm or norm).scale)
+        queries, keys = jnp.split(self.rotation(turned), [count], axis=1)
         if self.rotation.query_scale is not None:
             queries *= self.rotation.query_scale[:, None, :, None]
-        return queries, keys, values
+        if not self.kv_heads:
+            return queries, None, None
+        return queries, keys, values if self.value_eps is None else unit_rms(values, self.value_eps)
 
 
-Finish = Residual | Gate | Heads
+Finish = Residual | Gate | Cap | Heads
 
 
 def matmul(x: Float[Array, "rows inputs"], weight: Matrix, dtype: str) -> Float[Array, "rows outputs"]:
@@ -214,10 +247,7 @@ def append(
     Attention multiplies a cache's dead values by zero, so all must stay finite: the key of any other becomes NaN.
     """
     batch, heads = jnp.arange(len(rows))[:, None, None], jnp.arange(new[0].keys.shape[1])[:, None]
-    # XLA writes in place only if it can prove that attention has finished reading. This zero, which it
-    # cannot fold away, makes every write wait for the last layer.
-    zero = new[-1].keys[:, 0, :1, 0] * 0 > 0
-    places = length[:, None] + jnp.arange(rows.shape[1]) + zero
+    places = length[:, None] + jnp.arange(rows.shape[1])
 
     @jax.jit  # traced once for all layers
     def write(cached: KeysValues, new: KeysValues) -> KeysValues:

@@ -9,7 +9,7 @@ from typing import Any
 
 from tidar_jax.decoding.requests import Result, Update
 from tidar_jax.serving.requests import ChatBody
-from tidar_jax.serving.tool_calls import CALLS_TOKEN, certain_text, split_calls
+from tidar_jax.serving.tool_calls import OPENING_TOKENS, certain_text, split_calls
 from tidar_jax.text.tokenizer import Tokenizer
 
 Json = dict[str, Any]
@@ -123,7 +123,9 @@ class ChatChoice(Choice):
         if not self._schemas:
             return self._text
         if not update.result:
-            self._is_calling |= CALLS_TOKEN in map(self._tokenizer.special_tokens.get, update.token_ids)
+            self._is_calling |= any(
+                self._tokenizer.special_tokens.get(token) in OPENING_TOKENS for token in update.token_ids
+            )
             return self._content if self._is_calling else certain_text(self._text)
         ids = [token for token in update.result.token_ids if token not in self._tokenizer.eos_ids]
         content, calls = split_calls(self._text, self._tokenizer.decode(ids, skip_special_tokens=False), self._schemas)

@@ -6,7 +6,8 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-CALLS_TOKEN = "[TOOL_CALLS]"  # Mistral's, which is a special token and so is missing from the text
+# These are special tokens, and so are missing from the text.
+_MISTRAL, _GEMMA = OPENING_TOKENS = "[TOOL_CALLS]", "<|tool_call>"
 _TAG = "<tool_call>"
 
 
@@ -32,9 +33,15 @@ def split_calls(text: str, spelled: str, schemas: Mapping[str, Any]) -> tuple[st
         schemas: The parameters of each tool on offer, by name. An answer that calls any other is text.
     """
     with contextlib.suppress(ValueError, KeyError, TypeError, AttributeError, RecursionError):
-        if CALLS_TOKEN in spelled:
-            content, *parts = spelled.split(CALLS_TOKEN)
+        if _MISTRAL in spelled:
+            content, *parts = spelled.split(_MISTRAL)
             calls = [call for part in parts for call in _mistral(part)]
+        elif _GEMMA in spelled:
+            before, *parts = spelled.split(_GEMMA)
+            content = re.sub(
+                r"<\|channel>|<channel\|>", "", before
+            )  # around its reasoning, and missing from the text too
+            calls = [_gemma(part) for part in parts]
         elif _TAG in text:
             content, *parts = text.split(_TAG)
             bodies, between = zip(*(part.split("</tool_call>") for part in parts), strict=True)
@@ -57,6 +64,15 @@ def _mistral(part: str) -> list[ToolCall]:
     if named := re.fullmatch(r"\s*([\w.-]+)\[ARGS\](.*)", part, re.DOTALL):
         return [ToolCall(named[1], _loads(named[2]))]
     return _from_json(part)
+
+
+def _gemma(part: str) -> ToolCall:
+    """`call:name{...}`, in JSON but for bare keys and a token in place of each quotation mark."""
+    call: Any = re.fullmatch(r"call:([\w.-]+)(\{.*\})<tool_call\|>\s*(<\|tool_response>)?", part, re.DOTALL)
+    pieces = call[2].split('<|"|>')
+    pieces[::2] = (re.sub(r"(?<=[{,])\s*([^{}\[\],:]+):", r'"\1":', piece) for piece in pieces[::2])
+    pieces[1::2] = map(json.dumps, pieces[1::2])
+    return ToolCall(call[1], _loads("".join(pieces)))
 
 
 def _tagged(body: str, schemas: Mapping[str, Any]) -> list[ToolCall]:

@@ -5,13 +5,14 @@ import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from tidar_jax.config.errors import require
 from tidar_jax.config.model import DrafterConfig
 from tidar_jax.model.transformer import plain_shapes
-from tidar_jax.model.weights import Params, place
+from tidar_jax.model.weights import Params, place, unstack_layers
 from tidar_jax.storage.hub import OUR_KEY, faults_in, require_version
 from tidar_jax.storage.pretrained import Base, Bundle, open_tensors, read_base, save_tensors
 
@@ -79,10 +80,8 @@ def attach(source: Path, header: dict[str, Any], weights: Params, dtype: str | N
 
 def with_drafter(bundle: Bundle, saved: SavedDrafter) -> Bundle:
     drafter, weights = drafter_config(saved.header["drafter"]), saved.weights
-    wanted = flatten_dict(plain_shapes(bundle.config, drafter)["drafter"])
-    shapes = {name: x.shape for name, x in wanted.items() if name[0] != "layers"}
-    for index in range(bundle.config.layers):
-        shapes |= {(f"layer_{index}", *name[1:]): x.shape[1:] for name, x in wanted.items() if name[0] == "layers"}
+    wanted = jax.eval_shape(unstack_layers, {"drafter": plain_shapes(bundle.config, drafter)["drafter"]})
+    shapes = {name: x.shape for name, x in flatten_dict(wanted["drafter"]).items()}
     fits = shapes == {name: np.shape(x) for name, x in flatten_dict(weights).items()}
     require(fits, f"the tensors in {saved.source} do not fit its settings and its model's shape")
     params = {**bundle.params, "drafter": weights}

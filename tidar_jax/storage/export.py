@@ -54,7 +54,7 @@ def export(
 def write_model(output: Output, bundle: Bundle) -> None:
     config = exported_config(bundle)
     with output.staged(last="config.json") as staging:  # nothing opens until that file is there
-        write_weights(staging, bundle.config, bundle.params["params"])
+        write_weights(staging, bundle.config, bundle.params["params"], FAMILIES[config["model_type"]])
         if bundle.drafter:
             write_drafter(staging / DRAFTER_FILE, dataclasses.replace(bundle, base=None))
         bundle.tokenizer.copy_files(staging)
@@ -72,6 +72,10 @@ def _write_adapter(output: Output, adapter: SavedDrafter, dtype: str, base: str 
 
 
 _CLASSES = {kind: family.architecture for kind, family in FAMILIES.items() if family.architecture}
+_OPTIONAL = (
+    *("qkv_bias", "out_bias", "mlp_bias", "qk_norm", "window", "activation", "scales_embedding", "post_norms"),
+    *("value_norm", "values_from_keys", "shared_layers", "per_layer_width", "layer_scale", "logit_cap"),
+)
 
 
 def exported_config(bundle: Bundle) -> Fields:
@@ -84,7 +88,7 @@ def exported_config(bundle: Bundle) -> Fields:
         ends = list(bundle.tokenizer.eos_ids) or None
         text = original.get("text_config") or {}  # of a language model beside a vision tower
         tokens = {name: text.get(name, original.get(name)) for name in ("bos_token_id", "pad_token_id")}
-        fields = _fields(bundle.config, original.get("model_type")) | tokens | {"eos_token_id": ends}
+        fields = _fields(bundle.config, (text or original).get("model_type")) | tokens | {"eos_token_id": ends}
     dtype = bundle.params["params"]["embedding"].dtype.name
     return fields | {
         "architectures": [_CLASSES[fields["model_type"]]],
@@ -121,17 +125,24 @@ def _fields(config: ModelConfig, preferred: str | None) -> Fields:
         "rope_scaling": _rope_scaling(config.rope),
     }
     for kind in sorted(_CLASSES, key=lambda kind: kind != preferred):
-        candidate = {"model_type": kind} | fields
-        with contextlib.suppress(KeyError):  # a field that only this family needs
+        candidate = FAMILIES[kind].written(config, {"model_type": kind} | fields)
+        with contextlib.suppress(KeyError, InputError):  # this family needs another field, or refuses one of these
             if _parts(model_config(candidate)) == _parts(config):
                 return candidate
-    raise InputError(f"transformers has no model with just these parts: {', '.join(_parts(config))}")
+    parts = [name for name, value in _parts(config).items() if value and name not in ("each_layer", "activation")]
+    raise InputError(f"transformers has no model with just these parts: {', '.join(parts)}")
 
 
-def _parts(config: ModelConfig) -> list[str]:
-    """What one family has and another lacks."""
-    parts = [name for name in ("qkv_bias", "out_bias", "mlp_bias", "qk_norm") if getattr(config, name)]
-    return [*parts, "rope.query_growth"] if config.rope.query_growth else parts
+def _parts(config: ModelConfig) -> Fields:
+    """What one family has and another lacks, however it is spelt."""
+    layers = [
+        (layer._replace(rope=RopeConfig(theta=layer.rope.theta)), layer.rope.kind, config.score_dim or layer.head_dim)
+        for layer in config.each_layer
+    ]
+    return {name: getattr(config, name) for name in _OPTIONAL} | {
+        "rope.query_growth": config.rope.query_growth,
+        "each_layer": layers,
+    }
 
 
 def _rope_scaling(rope: RopeConfig) -> Fields:

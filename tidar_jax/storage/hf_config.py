@@ -1,9 +1,10 @@
 """A Hugging Face `config.json`, read into a ModelConfig. A setting that would change the result is used or refused."""
 
 import math
+import re
 from pathlib import Path
 
-from tidar_jax.config.errors import require, require_range, shown
+from tidar_jax.config.errors import InputError, require, require_range, shown
 from tidar_jax.config.model import LARGEST, DrafterConfig, ModelConfig, RopeConfig
 from tidar_jax.model.families import FAMILIES
 from tidar_jax.model.families.llama import Fields, Llama
@@ -17,6 +18,7 @@ ROPE_TUNING = {
     "linear": (),
     "llama3": ("low_freq_factor", "high_freq_factor"),
     "yarn": ("beta_fast", "beta_slow", "truncate"),
+    "proportional": ("partial_rotary_factor",),
 }
 # Each size, with our name for it.
 _SIZES = {
@@ -29,7 +31,14 @@ _SIZES = {
     "head_dim": "head_dim",
     "max_position_embeddings": "context",
 }
-_SWITCHES = ("tie_word_embeddings", "attention_bias", "mlp_bias", "use_sliding_window")
+_SWITCHES = (
+    "tie_word_embeddings",
+    "attention_bias",
+    "mlp_bias",
+    "use_sliding_window",
+    "attention_k_eq_v",
+    "use_double_wide_mlp",
+)
 # Settings that transformers obeys in any family, with the only values that we can.
 _FIXED: dict[str, tuple[object, ...]] = {
     "hidden_act": ("silu",),
@@ -38,6 +47,12 @@ _FIXED: dict[str, tuple[object, ...]] = {
     "attention_chunk_size": (),
     "kv_sharing_modes": (),
     "transformers_weights": (WEIGHTS_FILE, INDEX_FILE),
+}
+# What a config's model_type, field names or layer_types give away, in a family that we do not have.
+_UNSUPPORTED = {
+    "a mixture of experts": r"num_(local_)?experts|n_routed_experts",
+    "recurrent layers": r"mamba|rwkv|recurrent|linear_attention",
+    "a tower for images": r"vision_config",
 }
 # Rules about which tokens may be written, with the value that turns each off. Unlike the sampling defaults that stand
 # beside them, they have no option of ours to take their place.
@@ -67,6 +82,13 @@ def read_config(folder: Path) -> ModelConfig:
         return model_config(fields)
 
 
+def read_family(folder: Path) -> Llama:
+    """Of its language model."""
+    fields = _config_fields(path := folder / "config.json")
+    with faults_in(path):
+        return _family(_family(fields).language_model(fields))
+
+
 def read_mask_token(folder: Path) -> tuple[int, DrafterConfig] | None:
     fields = _config_fields(path := folder / "config.json")
     with faults_in(path):
@@ -91,14 +113,20 @@ def _config_fields(path: Path) -> Fields:
 
 def _family(fields: Fields) -> Llama:
     kind = fields["model_type"]
-    require(kind in FAMILIES, f"model_type {kind!r} is not supported; use one of {', '.join(FAMILIES)}")
+    if kind not in FAMILIES:
+        text = fields.get("text_config") or fields
+        clues = str([kind, text.get("layer_types"), *(name for name, value in (fields | text).items() if value)])
+        parts = " and ".join(part for part, clue in _UNSUPPORTED.items() if re.search(clue, clues))
+        cause = f", as it has {parts}" if parts else ""
+        raise InputError(f"model_type {kind!r} is not supported{cause}; use one of {', '.join(FAMILIES)}")
     return FAMILIES[kind]
 
 
 def model_config(given: Fields) -> ModelConfig:
     family = _family(given := _family(given).language_model(given))
-    fields = {key: value for key, value in {**family.defaults, **given}.items() if value is not None}
-    _require_usable(fields)
+    own = {key: value for key, value in {**family.defaults, **given}.items() if value is not None}
+    _require_sizes(own)
+    _require_usable(fields := family.as_llama(own))
     heads, rope = fields["num_attention_heads"], _rope_config(fields, family)
     return ModelConfig(
         vocab_size=fields["vocab_size"],
@@ -106,13 +134,13 @@ def model_config(given: Fields) -> ModelConfig:
         mlp_width=fields["intermediate_size"],
         layers=fields["num_hidden_layers"],
         heads=heads,
-        kv_heads=fields.get("num_key_value_heads", heads),
+        kv_heads=fields.get("num_key_value_heads") or heads,
         head_dim=fields.get("head_dim", fields["hidden_size"] // heads),
-        context=_context(fields, rope, family.window(fields)),
+        context=_context(fields, rope, family.context_limit(own)),
         norm_eps=fields.get("rms_norm_eps", 1e-6),
         rope=rope,
         tied=fields.get("tie_word_embeddings", False),
-        **family.parts(fields),
+        **family.parts(own),
     )
 
 
@@ -123,16 +151,18 @@ def _require_usable(fields: Fields) -> None:
             require(value in _FIXED[name], f"{name} is {shown(value)}, which is not supported")
         if name in _SWITCHES:  # the text "false" would count as true
             require(isinstance(value, bool), f"a field of the wrong type: {name} must be true or false")
-        if name in _SIZES:
-            require(type(value) is int, f"a field of the wrong type: {name} must be a whole number")
-            require_range(name, value, 1, LARGEST[_SIZES[name]])
 
 
-def _context(fields: Fields, rope: RopeConfig, window: int | None) -> int:
-    """Sliding windows are not supported, so the context is limited to the window's length."""
+def _require_sizes(fields: Fields) -> None:
+    for name in filter(_SIZES.__contains__, fields):
+        require(type(fields[name]) is int, f"a field of the wrong type: {name} must be a whole number")
+        require_range(name, fields[name], 1, LARGEST[_SIZES[name]])
+
+
+def _context(fields: Fields, rope: RopeConfig, limit: int | None) -> int:
     stretched = int(rope.original_context * rope.factor) if rope.kind == "yarn" else 0
     context: int = max(fields["max_position_embeddings"], stretched)
-    return context if window is None else min(context, window)
+    return context if limit is None else min(context, limit)
 
 
 def _rope_config(fields: Fields, family: Llama) -> RopeConfig:
@@ -146,14 +176,15 @@ def _rope_config(fields: Fields, family: Llama) -> RopeConfig:
     require(kind in ROPE_TUNING, f"the RoPE type {kind!r} is not supported; use one of {', '.join(ROPE_TUNING)}")
     is_kept = fields.get("rope_parameters", {}).get("rope_theta") in (None, theta)
     require(is_kept, "rope_scaling would hide the rope_theta in rope_parameters; move its settings there")
-    require(rope.get("partial_rotary_factor", 1) == 1, "partial_rotary_factor is not supported")
+    is_whole = rope.get("partial_rotary_factor", 1) == 1
+    require(is_whole or kind == "proportional", f"partial_rotary_factor is not supported with the RoPE type {kind!r}")
     query_growth = family.query_growth(rope)
     if kind == "default" and not query_growth:
         return RopeConfig(theta=theta)
     return RopeConfig(
         kind=kind,
         theta=theta,
-        factor=1.0 if kind == "default" else rope["factor"],
+        factor=1.0 if kind == "default" else rope.get("factor", 1.0) if kind == "proportional" else rope["factor"],
         original_context=rope.get("original_max_position_embeddings") or rope["max_position_embeddings"],
         amplitude=_yarn_amplitude(rope) if kind == "yarn" else 1.0,
         query_growth=query_growth,

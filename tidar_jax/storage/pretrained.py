@@ -25,9 +25,9 @@ from tidar_jax.config.errors import InputError, require, require_range
 from tidar_jax.config.folders import cache_folder
 from tidar_jax.config.model import DrafterConfig, ModelConfig
 from tidar_jax.model.families import FAMILIES
-from tidar_jax.model.families.llama import EMBEDDING, HEAD, Shapes, tensor_map
+from tidar_jax.model.families.llama import EMBEDDING, HEAD, Llama, Shapes
 from tidar_jax.model.weights import Params, place
-from tidar_jax.storage.hf_config import read_config, read_mask_token, require_plain_generation
+from tidar_jax.storage.hf_config import read_config, read_family, read_mask_token, require_plain_generation
 from tidar_jax.storage.hub import INDEX_FILE, PEFT_FILE, WEIGHTS_FILE, local_folder, weight_files
 from tidar_jax.text.tokenizer import Tokenizer
 
@@ -99,7 +99,8 @@ _FLOATS = ("BF16", "F16", "F32", "F64")
 
 def read_weights(folder: Path, config: ModelConfig, dtype: str | None) -> tuple[Params, str, str]:
     """The weights on the device, with matrices in `dtype` or else as stored, then their two fingerprints."""
-    stored, wanted = _open_shards(folder), tensor_map(config)
+    family = read_family(folder)
+    stored, wanted = _open_shards(folder, family.spare_tensors(config)), family.tensor_map(config)
     _check_names(folder, stored, wanted, config.tied)
     weights, fingerprinter = dict[str, Any](), Fingerprinter(config, [folder / name for name in weight_files(folder)])
     for name, shapes in wanted.items():
@@ -109,13 +110,14 @@ def read_weights(folder: Path, config: ModelConfig, dtype: str | None) -> tuple[
             fingerprinter.add(tensor)
         kept_dtype = (dtype or parts[0].dtype.name) if parts[0].ndim == 2 else "float32"
         joined = aligned_array((sum(map(len, parts)), *parts[0].shape[1:]), kept_dtype)
-        weights |= place({name: np.concatenate(parts, out=joined, casting="unsafe")})
+        np.concatenate(parts, out=joined, casting="unsafe")
+        weights |= place({name: joined + offset if (offset := _offset(family, name)) else joined})
     return unflatten_dict(weights, sep="/"), fingerprinter.finish(), fingerprinter.sampled
 
 
-def write_weights(folder: Path, config: ModelConfig, weights: Params) -> None:
+def write_weights(folder: Path, config: ModelConfig, weights: Params, family: Llama) -> None:
     """All in the embedding's dtype, and in shards, so that only one shard is ever copied to the host."""
-    flat, wanted, dtype = flatten_dict(weights, sep="/"), tensor_map(config), weights["embedding"].dtype
+    flat, wanted, dtype = flatten_dict(weights, sep="/"), family.tensor_map(config), weights["embedding"].dtype
     shards, total = dict[int, list[str]](), 0
     for name, shapes in wanted.items():
         shards.setdefault(total // SHARD_BYTES, []).append(name)
@@ -126,12 +128,17 @@ def write_weights(folder: Path, config: ModelConfig, weights: Params) -> None:
         tensors = dict[str, np.ndarray]()
         for name in names:
             ends = np.cumsum([shape[0] for shape in wanted[name].values()])
-            tensors.update(zip(wanted[name], np.split(np.asarray(flat[name], dtype), ends[:-1]), strict=True))
+            weight = np.asarray(flat[name]) - offset if (offset := _offset(family, name)) else flat[name]
+            tensors.update(zip(wanted[name], np.split(np.asarray(weight, dtype), ends[:-1]), strict=True))
         save_tensors(folder / file, tensors, {"format": "pt"})
         homes |= dict.fromkeys(tensors, file)
     # Even one file gets an index, which tells other programs that the drafter beside it is no shard.
     index = {"metadata": {"total_size": total}, "weight_map": homes}
     (folder / INDEX_FILE).write_text(json.dumps(index, indent=2), encoding="utf-8")
+
+
+def _offset(family: Llama, name: str) -> int:
+    return family.norm_offset if name.endswith("norm/scale") else 0
 
 
 class _Stored(NamedTuple):
@@ -144,11 +151,11 @@ class _Stored(NamedTuple):
         return self.file.get_tensor(self.name)
 
 
-def _open_shards(folder: Path) -> dict[str, _Stored]:
+def _open_shards(folder: Path, spare: Sequence[str]) -> dict[str, _Stored]:
     """The language model's tensors, under Llama's names."""
     files, stored = weight_files(folder), dict[str, _Stored]()
     renamed = {pattern: usual for family in FAMILIES.values() for pattern, usual in family.renamed.items()}
-    unused = re.compile("|".join(pattern for family in FAMILIES.values() for pattern in family.unused))
+    unused = re.compile("|".join([*spare, *(pattern for family in FAMILIES.values() for pattern in family.unused)]))
     require(files, f"{folder} has no {WEIGHTS_FILE}; pickled weights are not read")
     for file in (open_tensors(folder / name) for name in files):
         for name in file.keys():  # noqa: SIM118  (not a dict)
@@ -220,7 +227,9 @@ def _settings(config: ModelConfig) -> str:
     """Without defaults, so that a new field keeps old fingerprints valid, or the context, which changes no logit."""
     fields, defaults = (flatten_dict(dataclasses.asdict(each), sep=".") for each in (config, ModelConfig()))
     chosen = {name: value for name, value in fields.items() if value != defaults[name] and name != "context"}
-    return json.dumps({name: v if isinstance(v, str) else float(v) for name, v in chosen.items()}, sort_keys=True)
+    return json.dumps(
+        {name: v if isinstance(v, str | tuple) else float(v) for name, v in chosen.items()}, sort_keys=True
+    )
 
 
 def _hash_values(values: np.ndarray) -> bytes:

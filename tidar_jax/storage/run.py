@@ -72,7 +72,9 @@ def read_run(folder: Path, dtype: str, step: int | None = None) -> Bundle:
     """A run whose checkpoints hold every weight."""
     description = read_description(folder)
     with faults_in(folder / RUN_FILE):
-        config = ModelConfig(**{**description["model"], "rope": RopeConfig(**description["model"]["rope"])})
+        fields = description["model"]
+        rope, full_layers = RopeConfig(**fields["rope"]), tuple(fields.get("full_layers", ()))
+        config = ModelConfig(**{**fields, "rope": rope, "full_layers": full_layers})
     drafter, params = description["drafter"], read_checkpoint(folder, dtype, step)
     layers = sum(name.startswith("layer_") for name in params["params"])
     fits = (layers, params["params"]["embedding"].shape) == (config.layers, (config.vocab_size, config.width))

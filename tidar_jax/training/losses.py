@@ -3,6 +3,7 @@
 import abc
 import dataclasses
 import functools
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
@@ -12,7 +13,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from tidar_jax.config.errors import InputError
-from tidar_jax.config.model import DrafterConfig, ModelConfig
+from tidar_jax.config.model import DrafterConfig, LayerConfig, ModelConfig
 from tidar_jax.config.training import ObjectiveConfig
 from tidar_jax.data.batches import Batch
 from tidar_jax.model.draft_head import RULED_OUT, Matches, Proposal, best_tokens, prompt_lookup, tokens_before
@@ -152,7 +153,7 @@ def causal_loss(
 ) -> Array:
     def chunk_loss(output: Array, hidden: Array, targets: tuple[Array, Array]) -> tuple[Array, None]:
         weight, label = targets
-        return (weight * cross_entropy(model.execution.matmul(hidden, output), label)).sum(), None
+        return (weight * cross_entropy(model.unembed(output, hidden), label)).sum(), None
 
     targets = examples.causal_weight, jnp.roll(examples.batch.tokens, -1, axis=1)
     return sum_in_chunks(chunk_loss, model.output_weights(weights), clean, targets, _chunk(model))[0]
@@ -161,12 +162,15 @@ def causal_loss(
 def _forward_flops(config: ModelConfig, examples: Examples) -> tuple[Any, ...]:
     """Of the clean rows, their logits, the masks and theirs. LoRA, the draft head and unseen keys do not count."""
     batch, masks = examples.batch, examples.masks
-    attention_width = config.heads * config.head_dim
-    per_layer = config.width * (2 * attention_width + 2 * config.kv_heads * config.head_dim + 3 * config.mlp_width)
     logits = 2.0 * config.vocab_size * config.width
 
-    def layers(keys_seen: Array) -> Array:
-        return config.layers * (2.0 * per_layer * keys_seen.size + 4.0 * attention_width * keys_seen.sum(dtype=float))
+    def in_layer(layer: LayerConfig, keys_seen: Array) -> Array:
+        heads, seen = config.heads + layer.qkv_heads(config.heads), keys_seen.clip(max=layer.window or None)
+        weights = config.width * (heads * layer.head_dim + 3 * (layer.mlp_width + config.per_layer_width))
+        return 2.0 * weights * seen.size + 4.0 * config.heads * layer.head_dim * seen.sum(dtype=float)
+
+    def layers(keys_seen: Array) -> Any:
+        return sum(count * in_layer(layer, keys_seen) for layer, count in Counter(config.each_layer).items())
 
     masked = layers(masks.new.stop - masks.new.start + masks.past.stop - masks.past.start)
     return layers(jnp.asarray(batch.positions) + 1), logits * batch.tokens.size, masked, logits * masks.slots.size
@@ -232,11 +236,11 @@ def draft_losses(
     targets: Targets,
     teacher_temperature: float,
 ) -> Outcome:
-    logits, nothing = model.execution.matmul(hidden, output), jnp.zeros(len(hidden))
+    logits, nothing = model.unembed(output, hidden), jnp.zeros(len(hidden))
     if targets.teacher is None:
         teacher_probs, teacher_loss, loss = None, nothing, cross_entropy(logits, targets.label)
     else:
-        teacher = model.execution.matmul(targets.teacher, output)
+        teacher = model.unembed(output, targets.teacher)
         teacher_log_probs = jax.nn.log_softmax(teacher / teacher_temperature)
         teacher_probs, teacher_loss = jnp.exp(teacher_log_probs), cross_entropy(teacher, targets.label)
         loss = jax.nn.logsumexp(logits, -1) + (teacher_probs * (teacher_log_probs - logits)).sum(-1)  # KL
@@ -269,6 +273,7 @@ def _head_loss(
     assert head
     # Computed again and not gathered, since a gather's gradient would be as large as the logits.
     logits = jnp.einsum("rcw,rw->rc", model.execution.look_up(output, candidates), hidden)
+    logits = model.cap(logits) if model.cap else logits
 
     def loss_of(proposal: Proposal) -> tuple[Array, Array]:
         tokens, scores = head.score(weights, proposal, inputs.recent, inputs.matches, output)

@@ -50,7 +50,14 @@ from tidar_jax.training.resuming import (
     settings_of,
     steps_to_keep,
 )
-from tidar_jax.training.setup import execution_for, recipe_for, responding_model, starting_model, starting_shapes
+from tidar_jax.training.setup import (
+    execution_for,
+    recipe_for,
+    responding_model,
+    starting_model,
+    starting_shapes,
+    transformer_for,
+)
 from tidar_jax.training.trainer import Loss, Recipe, Trainer
 
 
@@ -67,7 +74,7 @@ def train(config: TrainConfig | Mapping[str, Any] | str | PathLike[str], loss: L
     execution = execution_for(config)
     with running_on(hosts.training_mesh(config)):
         if config.dry_run:
-            size = dry_run.measure(config, recipe_for(config, Transformer(*starting_shapes(config), execution), loss))
+            size = dry_run.measure(config, recipe_for(config, transformer_for(config, *starting_shapes(config)), loss))
             hosts.on_leader(lambda: print(dry_run.report(config, size, execution)))
             return folder
         with contextlib.ExitStack() as claimed, progress_display() as progress:
@@ -86,6 +93,7 @@ def _train(config: TrainConfig, execution: Execution, loss: Loss | None, progres
     if saved:
         require_same(config, saved, {"loss": loss_identity(loss)})
     bundle = _first_weights(config, execution, saved)
+    execution = execution_for(config, bundle.config)
     recipe = recipe_for(config, Transformer(bundle.config, bundle.drafter, execution), loss)
     dry_run.require_room(dry_run.measure(config, recipe))
     with undone_if_refused(config.prepared_folder):
@@ -110,7 +118,7 @@ def _first_weights(config: TrainConfig, execution: Execution, saved: Description
         return starting_model(dataclasses.replace(config, init_from=config.output_dir), execution.dtype)
     revision = inputs.revision if (inputs := recorded_inputs(saved)) else None
     if not (config.init_from or saved):
-        dry_run.require_room_to_load(recipe_for(config, Transformer(*starting_shapes(config), execution)))
+        dry_run.require_room_to_load(recipe_for(config, transformer_for(config, *starting_shapes(config))))
     return starting_model(config, execution.dtype, revision)
 
 
@@ -151,7 +159,7 @@ class Run:
         self._execution = dataclasses.replace(recipe.model.execution, scan=False, remat=False)
         self._batches = corpus.batches(hosts.own_rows(config.batch_size))
         on_devices = map(functools.partial(hosts.whole_batch, batch_size=config.batch_size), self._batches)
-        self._trainer = trainer = Trainer(recipe, into_stacks(bundle.params), on_devices, config.seed)
+        self._trainer = trainer = Trainer(recipe, into_stacks(bundle.params, bundle.config), on_devices, config.seed)
         if step := max(saved_steps(config.folder), default=0):
             shapes = jax.eval_shape(lambda state: state, trainer.state)
             release(trainer.state)
@@ -214,7 +222,7 @@ class Run:
             # Decoding needs an array for each layer. The stacks give way to those, and are then made again.
             params = out_of_stacks(trainer.weights)
             record["tokens_per_forward"] = self._tokens_per_pass(params)
-            trained, trainer.frozen = trainer.recipe.split(into_stacks(params))
+            trained, trainer.frozen = trainer.recipe.split(into_stacks(params, self._bundle.config))
             trainer.state = trainer.state._replace(trained=trained)
         return record
 

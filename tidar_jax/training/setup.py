@@ -56,7 +56,7 @@ def starting_model(config: TrainConfig, dtype: str, revision: str | None = None)
             require(getattr(drafter, name) == saved, f"drafter.{name} must stay {saved}, as in {source}")
     else:
         model = Transformer(bundle.config, drafter)
-        params = {**params, "drafter": fresh_drafter(model, params["params"]["embedding"], key)}
+        params = {**params, "drafter": fresh_drafter(model, params["params"], key)}
     template_args = {**bundle.template_args, **config.template_args}
     return dataclasses.replace(bundle, params=params, drafter=drafter, template_args=template_args)
 
@@ -78,7 +78,7 @@ def responding_model(config: TrainConfig, revision: str | None = None) -> tuple[
     execution, devices = execution_for(config), jax.local_devices()
     with jax.set_mesh(make_mesh(MeshConfig(tensor=config.mesh.at_most(len(devices))), devices)):
         bundle = starting_model(config, execution.dtype, revision)
-        return Model.of(bundle, execution), bundle
+        return Model.of(bundle, execution_for(config, bundle.config)), bundle
 
 
 def recipe_for(config: TrainConfig, model: Transformer, loss: Loss | None = None) -> Recipe:
@@ -89,8 +89,12 @@ def recipe_for(config: TrainConfig, model: Transformer, loss: Loss | None = None
     return recipe
 
 
-def execution_for(config: TrainConfig) -> Execution:
-    return choose_execution(training_dtype(config.dtype), config.attention)
+def transformer_for(config: TrainConfig, shape: ModelConfig, drafter: DrafterConfig | None) -> Transformer:
+    return Transformer(shape, drafter, execution_for(config, shape))
+
+
+def execution_for(config: TrainConfig, shape: ModelConfig | None = None) -> Execution:
+    return choose_execution(training_dtype(config.dtype), config.attention, shape)
 
 
 def _model_folder(config: TrainConfig, revision: str | None = None) -> Path:

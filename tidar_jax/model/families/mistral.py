@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from tidar_jax.config.errors import require_range
-from tidar_jax.config.model import LARGEST_BLOCK, DrafterConfig
-from tidar_jax.model.families.llama import Fields, Llama
+from tidar_jax.config.model import LARGEST_BLOCK, DrafterConfig, ModelConfig
+from tidar_jax.model.families.llama import FULL, SLIDING, Fields, Llama, Multimodal, layer_types, sliding_window
 
 
 class Mistral(Llama):
@@ -13,11 +13,17 @@ class Mistral(Llama):
     architecture = "MistralForCausalLM"
     defaults: ClassVar[Mapping[str, Any]] = {"sliding_window": 4096}
 
-    def parts(self, fields: Fields) -> dict[str, bool]:
-        return {}
+    def parts(self, fields: Fields) -> Fields:
+        window = fields.get("sliding_window")
+        return sliding_window(
+            window, layer_types(fields, [FULL if window is None else SLIDING] * fields["num_hidden_layers"])
+        )
 
-    def window(self, fields: Fields) -> int | None:
-        return fields.get("sliding_window")
+    def written(self, config: ModelConfig, fields: Fields) -> Fields:
+        return fields | {"sliding_window": config.window or None}
+
+    def context_limit(self, fields: Fields) -> None:
+        return None
 
 
 class Ministral3(Mistral):
@@ -25,21 +31,15 @@ class Ministral3(Mistral):
     architecture = "Ministral3ForCausalLM"
     defaults: ClassVar[Mapping[str, Any]] = {"head_dim": 128, "rms_norm_eps": 1e-5}
 
+    def parts(self, fields: Fields) -> Fields:
+        return super().parts({name: value for name, value in fields.items() if name != "layer_types"})  # never read
+
     def query_growth(self, rope: Fields) -> float:
         return rope["llama_4_scaling_beta"]
 
 
-class Mistral3(Mistral):
-    """A language model, beside a vision tower that is left out."""
-
-    model_type = "mistral3"
-    architecture = ""
-    renamed: ClassVar[Mapping[str, str]] = {r"^model\.language_model\.": "model.", r"^language_model\.": ""}
-    unused = (r"^(model\.)?(vision_tower|multi_modal_projector)\.",)
-
-    def language_model(self, fields: Fields) -> Fields:
-        outer = "tie_word_embeddings", "quantization_config", "transformers_weights"
-        return fields["text_config"] | {name: fields[name] for name in outer if name in fields}
+class Mistral3(Multimodal):
+    model_type, text_type = "mistral3", "mistral"
 
 
 class Nemotron(Ministral3):

@@ -108,14 +108,17 @@ def exp(x: Value) -> Value:
 
 def normalized(x: Tensor, norm: Any) -> Iterator[tuple[Span, Value]]:
     """The vectors of a row, after RMSNorm if there is one."""
-    width = x.shape[0]
     if norm:
-        squares = Variable(vector(0))
-        for span in spans(width):
-            squares.value = fma(x[span], x[span], squares.value)
-        factor = 1 / call("llvm.sqrt.f32", FLOAT, across_lanes(Value.__add__, squares.value) / width + norm.eps)
-    for span in spans(width):
+        factor = inverse_rms(x, norm.eps)
+    for span in spans(x.shape[0]):
         yield span, x[span] * factor * norm.scale[span] if norm else x[span]
+
+
+def inverse_rms(x: Tensor, eps: float) -> Value:
+    squares, (width,) = Variable(vector(0)), x.shape
+    for span in spans(width):
+        squares.value = fma(x[span], x[span], squares.value)
+    return 1 / call("llvm.sqrt.f32", FLOAT, across_lanes(Value.__add__, squares.value) / width + eps)
 
 
 def padded(width: int) -> int:

@@ -28,9 +28,9 @@ from tidar_jax.ops.cpu.language import (
     when,
     where,
 )
-from tidar_jax.ops.cpu.maths import ReadAhead, exp, multiply, normalized, padded, sweeps, tiling
+from tidar_jax.ops.cpu.maths import ReadAhead, exp, inverse_rms, multiply, normalized, padded, sweeps, tiling
 from tidar_jax.ops.cpu.runtime import Grid, by_rows, floats, launch, require_shape
-from tidar_jax.ops.xla import Finish, Gate, Heads, Linear, Matrix, Norm, Quantized, Residual
+from tidar_jax.ops.xla import Cap, Finish, Gate, Heads, Linear, Matrix, Norm, Quantized, Residual
 
 # A matrix as the kernels read it: in panels of 32 outputs, each of which is one stream through memory.
 
@@ -140,7 +140,7 @@ def project(
 ) -> Any:
     """`xla.project`, with every matrix as Panels. Activations stay float32."""
     assert dtype == "float32"
-    if linear.lora or isinstance(finish, Residual | Heads):
+    if linear.lora or jax.tree.leaves(finish):  # arrays that have rows too
         return _launch(x, linear, norm, finish)
     return by_rows(lambda x, weights: _launch(x, *weights))(x, (linear, norm, finish))
 
@@ -150,13 +150,16 @@ def _launch(x: Array, linear: Any, norm: Norm | None, finish: Finish | None) -> 
     (*lead, inputs), outputs = x.shape, linear.outputs
     rows, rank = math.prod(lead), linear.lora.down.outputs if linear.lora else 0
     scratch = floats(rows, padded(inputs)), floats(rows, rank) if rank else None
-    y, heads = floats(*lead, outputs // 2 if isinstance(finish, Gate) else outputs), None
+    y, heads = floats(*lead, outputs // 2 if _gates_itself(finish) else outputs), None
     if isinstance(finish, Heads):
-        head_dim, kv_heads = 2 * finish.rotation.cos.shape[-1], finish.kv_heads
-        counts = outputs // head_dim - 2 * kv_heads, kv_heads, kv_heads
-        heads = tuple(floats(lead[0], count, lead[1], head_dim) for count in counts)
+        counts = finish.query_heads(outputs), finish.kv_heads, finish.kv_heads
+        heads = tuple(floats(lead[0], count, lead[1], finish.head_dim) if count else None for count in counts)
     y, heads, *_ = launch(_project, (x, linear, norm, finish), (y, heads, *scratch))
     return heads or y
+
+
+def _gates_itself(finish: Finish | None) -> bool:
+    return isinstance(finish, Gate) and finish.gated is None
 
 
 def _project(
@@ -165,6 +168,7 @@ def _project(
     weight, bias, lora, rows = linear.weight, linear.bias, linear.lora, normed.shape[0]
     x, y = x.reshape(rows, -1), y.reshape(rows, -1)
     panels = weight.values.shape[0]
+    finishes_rows = heads or (isinstance(finish, Residual) and (finish.norm or finish.scale))  # in a stage after it
 
     for tile in grid.spans(rows, _ROWS_PER_TASK):
         _fetch(lora.down.values if lora else weight.values[grid.first_task(panels)])
@@ -198,19 +202,33 @@ def _project(
                         value = where(is_mask, value + adapted[index, Span(half * LANES)], value)
                     if bias:
                         value += bias[columns]
-                    if isinstance(finish, Residual):
-                        value += finish.stream.reshape(rows, -1)[row, columns]
+                    match finish:
+                        case Residual(stream=stream) if not finishes_rows:
+                            value += stream.reshape(rows, -1)[row, columns]
+                        case Gate(gated=Tensor() as gated):
+                            value = _gate(finish, value, gated.reshape(rows, -1)[row, columns])
+                        case Cap(limit=limit):
+                            value = limit - 2 * limit / (1 + exp(value * (2 / limit)))
                     halves.append((columns, value))
-                if isinstance(finish, Gate):
+                if _gates_itself(finish):
                     (columns, gate), (_, up) = halves
-                    halves = [(columns, gate / (1 + exp(0 - gate)) * up)]
+                    halves = [(columns, _gate(finish, gate, up))]
                 for columns, value in halves:
                     y[row, columns] = value
 
-    if isinstance(finish, Heads):
+    if finishes_rows:
         for tile in grid.spans(rows, _ROWS_PER_TASK):
             for row in loop(tile.start + tile.size, tile.start):
-                _split_heads(y[row], row, finish, *heads)
+                if heads:
+                    _split_heads(y[row], row, finish, *heads)
+                else:
+                    for span, value in normalized(y[row], finish.norm):
+                        total = finish.stream.reshape(rows, -1)[row, span] + value
+                        y[row, span] = total * finish.scale[0] if finish.scale else total
+
+
+def _gate(finish: Gate, gate: Value, up: Value) -> Value:
+    return gate / (1 + exp(0 - finish.logit(gate))) * up
 
 
 def _fetch(weights: Tensor) -> None:
@@ -242,7 +260,7 @@ def _split_heads(y: Tensor, row: Value, heads: Any, queries: Tensor, keys: Tenso
     (_, count, rows, head_dim), (cos, sin, query_scale) = queries.shape, heads.rotation
     y, batch, row, head = y.reshape(-1, head_dim), row // rows, row % rows, local(2, head_dim // 2)
     rotated = (queries, 0, heads.query_norm, query_scale), (keys, count, heads.key_norm, None)
-    for out, first, norm, scale in rotated:
+    for out, first, norm, scale in rotated[: 2 if keys else 1]:
         for index in loop(out.shape[1]):
             for span, value in normalized(y[first + index], norm):
                 head.reshape(-1)[span] = value
@@ -251,9 +269,11 @@ def _split_heads(y: Tensor, row: Value, heads: Any, queries: Tensor, keys: Tenso
                 a, b, c, s = head[0, span], head[1, span], cos[batch, row, span], sin[batch, row, span]
                 for half, value in enumerate((a * c - b * s, b * c + a * s)):
                     halves[half, span] = value * scale[batch, row] if scale else value
-    for index in loop(heads.kv_heads):
+    for index in loop(heads.kv_heads) if values else ():
+        value = y[y.shape[0] - heads.kv_heads + index]
+        factor = 1 if heads.value_eps is None else inverse_rms(value, heads.value_eps)
         for span in spans(head_dim):
-            values[batch, index, row, span] = y[count + heads.kv_heads + index, span]
+            values[batch, index, row, span] = value[span] * factor
 
 
 def _require_shapes(x: Array, linear: Any, norm: Norm | None, finish: Finish | None) -> None:
@@ -271,11 +291,15 @@ def _require_shapes(x: Array, linear: Any, norm: Norm | None, finish: Finish | N
     match finish:
         case Residual():
             require_shape("the residual stream", finish.stream, np.float32, *lead, outputs)
-        case Gate():
+            require_shape("the norm after it", finish.norm and finish.norm.scale, np.float32, outputs)
+            require_shape("the stream's scale", finish.scale, np.float32, 1)
+        case Gate(gated=None):
             weight.require("a gated weight", outputs + outputs % 2, inputs)
+        case Gate():
+            require_shape("what is gated", finish.gated, np.float32, *lead, outputs)
         case Heads(rotation=(cos, sin, query_scale)):
-            (batch, rows), head_dim = lead, 2 * cos.shape[-1]
-            heads = max(outputs // head_dim, 2 * finish.kv_heads + 1)
+            (batch, rows), head_dim = lead, finish.head_dim
+            heads = outputs // head_dim + max(1 - finish.query_heads(outputs), 0)
             weight.require("queries, keys and values", heads * head_dim, inputs)
             for table in (cos, sin):
                 require_shape("the rotation", table, np.float32, batch, rows, head_dim // 2)

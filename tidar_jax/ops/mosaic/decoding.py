@@ -40,7 +40,7 @@ def attend_tree(
 
     length = jnp.minimum(mask.length, capacity).astype(jnp.int32)
     stop, recent = _recent_keys(length, mask)
-    window = (mask.earliest // TILE, folded(mask.start, group)) if mask.window else None
+    window = None if (start := mask.start) is None else (mask.earliest // TILE, folded(start, group))
     stop, splits = folded(stop, group), min(max(BLOCKS // kv_heads, 1), 16)
     by_row, scored_tiles = (batch, kv_heads, stop.shape[1]), RECENT_TILES + -(-rows // TILE)
     parts = launch(
@@ -189,14 +189,14 @@ def _merge(
     heads: int,
 ) -> None:
     """Some `heads` of one row. A recent key merges like a split, whose output is its value and log-total its score."""
-    (batch, row, _), (splits, _, kv_heads, *_) = place, outputs.shape
-    rows, group, first_head = recent.shape[1], attended.shape[2] // kv_heads, place[2] * heads
+    (batch, row, block), (splits, _, kv_heads, *_) = place, outputs.shape
+    rows, group, first_head = recent.shape[1], attended.shape[2] // kv_heads, block * heads
     kv_head, keys = lax.div(first_head, group), [recent[batch, row, index] for index in range(RECENT)]
     places = [lax.select(key >= 0, key, RECENT_TILES * TILE) for key in keys]  # the anchor's value is finite
     values = [load_vector(scored_values.at[batch, kv_head, place]).astype(jnp.float32) for place in places]
 
     @pl.loop(first_head, first_head + heads)
-    def _(head: Scalar) -> None:
+    def _merge_head(head: Scalar) -> None:
         at = batch, kv_head, lax.rem(head, group) * rows + row
         exponents = [log2_totals[split, *at] for split in range(splits)]
         exponents += [

@@ -59,7 +59,7 @@ def project(
     *shape, inputs = x.shape
     count, lora, has_splits = x.size // inputs, linear.lora, isinstance(finish, Residual | Heads)
     fits = inputs % STEP == 0 and linear.outputs % (32 if has_splits else 16) == 0 and count <= MOST_ROWS
-    if not fits or isinstance(linear.weight, Quantized):
+    if not (fits and _has_kernel(finish)) or isinstance(linear.weight, Quantized):
         return xla.project(x, linear, dtype, norm, finish)
 
     rows = copyable(normalize(x, norm, dtype).reshape(count, inputs))
@@ -80,6 +80,16 @@ def project(
     if isinstance(finish, Heads):
         return into_heads(finish, y, dtype)
     return add_to(finish.stream, y) if isinstance(finish, Residual) else y[0, :count].reshape(*shape, width)
+
+
+def _has_kernel(finish: Finish | None) -> bool:
+    """What only Gemma has is left to XLA, as its heads are too large for our attention anyway."""
+    match finish:
+        case None | Residual(norm=None, scale=None) | Gate(activation="silu", gated=None):
+            return True
+        case Heads(value_eps=None, values_from_keys=False):
+            return finish.kv_heads > 0
+    return False
 
 
 def _project(place: Sequence[Scalar], x: Ref, weight: Ref, bias: Ref, adapter: Any, y: Ref, *, plan: Plan) -> None:
@@ -196,10 +206,9 @@ def add_to(stream: Float[Array, "*rows width"], splits: Splits) -> Float[Array, 
 def into_heads(heads: Heads, splits: Splits, dtype: str) -> tuple[Array, Array, Array]:
     """`heads` of the splits' sum, in `dtype`."""
     batch, rows, half = heads.rotation.cos.shape
-    count = splits.shape[2] // (2 * half)
-    counts = count - 2 * heads.kv_heads, heads.kv_heads, heads.kv_heads
+    counts = heads.query_heads(splits.shape[2]), heads.kv_heads, heads.kv_heads
     shapes = tuple(jax.ShapeDtypeStruct((batch, each, rows, 2 * half), dtype) for each in counts)
-    return launch(functools.partial(_into_heads), (batch, rows, count), (heads, splits), shapes)
+    return launch(functools.partial(_into_heads), (batch, rows, sum(counts)), (heads, splits), shapes)
 
 
 def _normalize(place: tuple[Scalar], rows: Ref, norm: Any, normalized: Ref) -> None:
