@@ -33,7 +33,7 @@ def question(n: int) -> str:
 def main() -> None:
     base = tidar_jax.load("HuggingFaceTB/SmolLM2-135M-Instruct")
     prompts = [question(n) for n in range(10, 26)]
-    answers = base.generate(prompts, max_new_tokens=48)
+    answers = base.generate(prompts, max_new_tokens=48, method="ar")
     records = [{"prompt": prompt, "completion": answer.text} for prompt, answer in zip(prompts, answers, strict=True)]
 
     model = base.with_drafter(block_size=4, head_width=0)
@@ -48,7 +48,7 @@ def main() -> None:
     drafted = model.with_weights(trainer.weights).generate(unseen, max_new_tokens=48, rows=8)
     print(f"\n{drafted.text}\n\n{drafted.summary()}")
     assert log[-1]["distance"] < log[0]["distance"] and drafted.forwards < len(drafted.token_ids)
-    assert drafted.token_ids == base.generate(unseen, max_new_tokens=48).token_ids
+    assert drafted.token_ids == base.generate(unseen, max_new_tokens=48, method="ar").token_ids
 
 
 if __name__ == "__main__":

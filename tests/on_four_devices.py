@@ -80,7 +80,7 @@ def test_tensor_parallel_decoding_gives_the_one_device_ids(model, base, folder, 
     split = tidar_jax.load(tmp_path / "drafter.safetensors", dtype="float32", tensor_parallel=2)
     assert split.params["params"]["layer_0"]["qkv"]["weight"].addressable_shards[0].data.shape[0] == tiny.ROWS
     prompts, options = ["hello", "1 + 2?", "a"], {"temperature": 0.7, "seed": 0, "max_new_tokens": 30, "batch_size": 2}
-    results, plain = split.generate(prompts, **options), base.generate(prompts, **options)
+    results, plain = split.generate(prompts, **options), base.generate(prompts, method="ar", **options)
     assert [result.token_ids for result in results] == [result.token_ids for result in plain]
     assert max(results[0].rows_per_pass) > 1
     assert split.score("a", "bc") == pytest.approx(base.score("a", "bc"), abs=1e-4)
@@ -134,7 +134,7 @@ def test_with_fsdp_the_responses_are_written_by_a_model_that_is_split_by_tensor(
         tidar_jax.train(config | {"mesh": {"fsdp": 2}})
     assert meshes == [{"data": 1, "fsdp": 1, "tensor": 2}]
     written = json.loads((tmp_path / "run" / "responses.jsonl").read_text())["token_ids"]
-    assert written == base.generate("a", max_new_tokens=6).token_ids
+    assert written == base.generate("a", method="ar", max_new_tokens=6).token_ids
 
 
 def test_a_run_resumes_on_another_mesh_and_loads_on_one_device(folder, tmp_path):

@@ -12,7 +12,7 @@ _PUBLIC = {
     "config.model": ["DrafterConfig"],
     "config.training": ["ObjectiveConfig", "TrainConfig"],
     "data.batches": ["Batch", "batches"],
-    "decoding.drafters": ["DraftContext", "Drafter"],
+    "decoding.drafters": ["DraftContext", "Drafter", "LookupDrafter"],
     "decoding.engine": ["Engine"],
     "decoding.methods": ["Layout", "Method"],
     "decoding.requests": ["Result", "passes_html"],
@@ -39,6 +39,7 @@ if TYPE_CHECKING:
     from tidar_jax.data.batches import batches as batches
     from tidar_jax.decoding.drafters import DraftContext as DraftContext
     from tidar_jax.decoding.drafters import Drafter as Drafter
+    from tidar_jax.decoding.drafters import LookupDrafter as LookupDrafter
     from tidar_jax.decoding.engine import Engine as Engine
     from tidar_jax.decoding.methods import Layout as Layout
     from tidar_jax.decoding.methods import Method as Method

@@ -19,7 +19,7 @@ from tidar_jax.config.folders import Output
 from tidar_jax.config.mesh import MeshConfig
 from tidar_jax.config.model import DrafterConfig
 from tidar_jax.decoding.adaptive import with_budgets
-from tidar_jax.decoding.drafters import Drafter, MaskDrafter
+from tidar_jax.decoding.drafters import Drafter, LookupDrafter, MaskDrafter
 from tidar_jax.decoding.engine import LONGEST_RUN, STREAMING_RUN, Engine
 from tidar_jax.decoding.methods import Method, named_method
 from tidar_jax.decoding.requests import Request, Result, Update, make_requests
@@ -283,12 +283,16 @@ class Model:
             {name: options[name] for name in options.keys() & {*_OF_AN_ENGINE, "logprobs", "top_logprobs"}}
         )
         require(not (method and (config.rows or config.block_size)), "a Method brings its own rows and block_size")
+        if not (masks or drafter or config.plain_drafts):
+            drafter = LookupDrafter()
         method = method or named_method(config, masks, drafter is not None and not drafter.reads_masks)
         slots = masks.block_size if masks else 0
         require(
             method.block_size <= slots, f"the method has blocks of {method.block_size} masks, and the model {slots}"
         )
-        if method.budgets != (1,):
+        if method.budgets == (1,):
+            drafter = None
+        else:
             uses_head = bool(masks and masks.head_width) and not config.plain_drafts
             drafter = drafter or MaskDrafter(uses_head, method.wants_chain)
             require(

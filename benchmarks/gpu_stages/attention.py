@@ -38,8 +38,9 @@ def decoding(bench: Bench) -> None:
 
 @functools.partial(jax.jit, static_argnums=0)
 def _through_layers(kernel: Any, queries: Array, own: KeysValues, caches: list[KeysValues], mask: TreeMask) -> Array:
+    traced_once = jax.jit(functools.partial(attend, kernel, jax.default_backend()))
     for cache in caches:
-        queries = attend(kernel, jax.default_backend(), queries, own, cache, mask).astype(queries.dtype)
+        queries = traced_once(queries, own, cache, mask).astype(queries.dtype)
     return queries
 
 

@@ -34,13 +34,14 @@ def test_json_lines_come_in_input_order(decode, base, tmp_path):
     lines = [json.loads(line) for line in out.splitlines()]
     expected = base.generate(
         ["one", "two", "one"],
+        method="ar",
         temperature=2,
         stop=["e", "[a]"],
         max_new_tokens=50,
         seed=lines[0]["seed"],
         seeds=[None, None, 4],
     )
-    assert status == 0 and "no drafter" in err
+    assert status == 0 and "drafts by lookup" in err
     assert [line["token_ids"] for line in lines] == [result.token_ids for result in expected]
     assert list(lines[0]) == [*FIELDS.split(), "prefill_seconds", "decode_seconds", "seed"]
     assert lines[2]["seed"] == 4

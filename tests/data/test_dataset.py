@@ -244,7 +244,7 @@ def test_an_interrupted_preparation_keeps_its_responses(base, configure, tmp_pat
         with pytest.raises(KeyboardInterrupt):
             corpus_of(config, base)
         seen = set(itertools.chain(*texts_in(base, first(corpus_of(config, base)))))
-    expected = base.generate(list("abcdefghij"), max_new_tokens=6, batch_size=1)
+    expected = base.generate(list("abcdefghij"), method="ar", max_new_tokens=6, batch_size=1)
     assert seen == {base.tokenizer.decode(result.prompt_token_ids + result.token_ids) for result in expected}
     assert len(written) == 10 and not list(tmp_path.rglob("unfinished-*"))
     corpus_of(config, base, "another model")
@@ -259,7 +259,7 @@ def test_responses_are_kept_for_the_same_model_only(base, tmp_path):
         reused = []
         return Responder(base, identity, path, config).respond(prompts, reused.append), reused[0]
 
-    expected = [result.token_ids for result in base.generate(prompts, max_new_tokens=6, batch_size=1)]
+    expected = [result.token_ids for result in base.generate(prompts, method="ar", max_new_tokens=6, batch_size=1)]
     assert respond("one", prompts[:2]) == (expected[:2], 0)
     path.write_text(path.read_text() + '\n{"key": "cut sh')
     assert respond("one", prompts) == (expected, 2)

@@ -38,7 +38,7 @@ def winning(model):
 def test_the_search_times_few_budgets_and_keeps_the_most_promising(device, first, least, timed, chosen):
     asked = []
     found = adaptive.search(
-        lambda rows: asked.append(rows) or {1: device[1], rows: device[rows]}, first, range(least, 129)
+        lambda rows: asked.append(rows) or {1: device[1], rows: device[rows]}, first, range(least, 129), 0.5
     )
     assert (asked, found) == (timed, {rows: device[rows] for rows in chosen})
 

@@ -32,7 +32,7 @@ def test_requests_that_join_late_with_their_own_settings_each_get_what_they_woul
             texts[update.index] += update.text
             results[update.index] = update.result
     for index, (prompt, options) in enumerate(cases):
-        assert_same(results[index], plain := base.generate(prompt, **options))
+        assert_same(results[index], plain := base.generate(prompt, method="ar", **options))
         assert (texts[index], results[index].seed) == (plain.text, plain.seed)
 
 
@@ -113,7 +113,7 @@ def test_no_drafter_or_method_can_change_the_tokens(base, model, on):
     model, method, saved = on(model), Scrambled(), 0
     for prompt, options in map(random_case, range(24)):
         result = model.generate(prompt, method=method, drafter=Careless(), **options)
-        assert_same(result, plain := base.generate(prompt, **options))
+        assert_same(result, plain := base.generate(prompt, method="ar", **options))
         saved += plain.forwards - result.forwards
     assert saved > 0
 

@@ -55,7 +55,7 @@ def test_own_drafts_give_the_base_models_ids(base, model, how):
     saved = 0
     for seed in range(24):
         prompt, options = random_case(seed)
-        plain, result = base.generate(prompt, **options), model.generate(prompt, **options, **how)
+        plain, result = base.generate(prompt, method="ar", **options), model.generate(prompt, **options, **how)
         assert_same(result, plain)
         assert plain.tokens_per_pass == [1] * len(plain.token_ids)
         saved += plain.forwards - result.forwards
@@ -67,7 +67,9 @@ def test_the_cpu_kernels_give_the_references_ids(base, kernels, how):
     for seed in range(12):
         (prompt, options), other = random_case(seed), random_case(seed + 1)[0]
         results = kernels.generate([prompt, other, [4]], **{"batch_size": 1, **how}, **options)
-        for result, plain in zip(results, base.generate([prompt, other, [4]], batch_size=1, **options), strict=True):
+        for result, plain in zip(
+            results, base.generate([prompt, other, [4]], method="ar", batch_size=1, **options), strict=True
+        ):
             assert_same(result, plain)
 
 
@@ -85,7 +87,9 @@ def test_an_accelerators_step_gives_the_same_ids(base, accelerated, how):
     for seed in range(24):
         (prompt, options), other = random_case(seed), random_case(seed + 1)[0]
         results = accelerated.generate([prompt, other, [4]], **{"batch_size": 1, **how}, **options)
-        for result, plain in zip(results, base.generate([prompt, other, [4]], batch_size=1, **options), strict=True):
+        for result, plain in zip(
+            results, base.generate([prompt, other, [4]], method="ar", batch_size=1, **options), strict=True
+        ):
             assert_same(result, plain)
             saved += plain.forwards - result.forwards
     assert (saved > 0) == (how != {"method": "ar"})
@@ -97,7 +101,7 @@ def test_the_papers_bidirectional_blocks_give_the_same_ids(base, how):
     model = tiny.with_drafter(base, paper)
     for seed in range(12):
         prompt, options = random_case(seed)
-        assert_same(model.generate(prompt, **options, **how), base.generate(prompt, **options))
+        assert_same(model.generate(prompt, **options, **how), base.generate(prompt, method="ar", **options))
 
 
 @pytest.mark.parametrize(
@@ -107,7 +111,7 @@ def test_the_papers_bidirectional_blocks_give_the_same_ids(base, how):
 def test_forced_drafts_are_accepted_exactly_as_far_as_they_are_right(base, request, force_drafts, method, on):
     model = request.getfixturevalue(on)
     cases = [random_case(seed) for seed in range(100, 108)]
-    for (prompt, options), plain in [(case, base.generate(case[0], **case[1])) for case in cases]:
+    for (prompt, options), plain in [(case, base.generate(case[0], method="ar", **case[1])) for case in cases]:
         for right in range(K):
             force_drafts([plain], [right])
             result = model.generate(prompt, method=method, **options)
@@ -160,7 +164,7 @@ def test_waiting_prompts_take_over_finished_rows(base, model, method):
     options = {"max_new_tokens": 25, "temperature": 1.5, "stop": "e"}
     together = model.generate(prompts, method=method, batch_size=3, seeds=range(13), **options)
     for seed, (prompt, result) in enumerate(zip(prompts, together, strict=True)):
-        assert_same(result, base.generate(prompt, seeds=[seed], **options))
+        assert_same(result, base.generate(prompt, method="ar", seeds=[seed], **options))
 
 
 def test_a_repeated_prompt_gets_different_samples_and_a_repeated_seed_the_same(model):

@@ -26,6 +26,6 @@ def test_in_each_family_with_windows_too(base, program, family):
 
 
 def test_a_wrong_token_does_not_pass_for_a_tie(base):
-    plain = base.generate("a", max_new_tokens=3)
+    plain = base.generate("a", method="ar", max_new_tokens=3)
     wrong = dataclasses.replace(plain, token_ids=[plain.token_ids[0], plain.token_ids[1] ^ 1, 5])
     assert not random_cases.is_tie(base, plain, wrong, {"seed": 0})

@@ -64,12 +64,14 @@ def test_an_accelerators_step_gives_them_too(model, force_drafts):
 
 def test_n_answers_differ_repeat_and_share_one_reading_of_the_prompt(base):
     options = {"temperature": 1.0, "seed": 1, "max_new_tokens": 12, "batch_size": 3}
-    groups = base.generate(["hello", "1 + 2"], n=3, **options)
+    groups = base.generate(["hello", "1 + 2"], method="ar", n=3, **options)
     assert [[result.cached_tokens for result in group[1:]] for group in groups] == [
         [len(groups[0][0].prompt_token_ids) - 1] * 2
     ] * 2
     assert len({result.text for group in groups for result in group}) == 6
-    assert [result.text for result in base.generate("hello", n=3, **options)] == [result.text for result in groups[0]]
+    assert [result.text for result in base.generate("hello", method="ar", n=3, **options)] == [
+        result.text for result in groups[0]
+    ]
     with pytest.raises(tidar_jax.InputError, match="one answer"):
         base.stream("hello", n=2)
 
@@ -79,7 +81,7 @@ def test_the_command_has_the_same_flags(folder, base, capsys):
     flags = ["--dtype=float32", "--attention=xla", "--json", "--prompt=hello", "--n=2", "--batch_size=1", "--logprobs"]
     assert main(["decode", f"--model={folder}", *flags, *(f"--{name}={value}" for name, value in SAMPLED.items())]) == 0
     lines = [json.loads(line) for line in capsys.readouterr().out.splitlines()]
-    expected = base.generate("hello", n=2, batch_size=1, **SAMPLED)
+    expected = base.generate("hello", method="ar", n=2, batch_size=1, **SAMPLED)
     assert [line["logprobs"] for line in lines] == [result.logprobs for result in expected]
 
 
@@ -98,8 +100,8 @@ def test_a_weight_update_compiles_nothing_and_gives_the_new_models_logprobs(mode
 def test_a_prefix_cache_keeps_the_latest_prompts_within_its_memory(base):
     def cached_tokens(letter):
         prompt = f"{letter * 60}{next(endings)}"
-        result = base.generate(prompt, prefix=prefix, max_new_tokens=4, raw=True)
-        assert result.token_ids == base.generate(prompt, max_new_tokens=4, raw=True).token_ids
+        result = base.generate(prompt, method="ar", prefix=prefix, max_new_tokens=4, raw=True)
+        assert result.token_ids == base.generate(prompt, method="ar", max_new_tokens=4, raw=True).token_ids
         assert prefix.nbytes <= prefix.max_bytes
         return result.cached_tokens
 

@@ -102,7 +102,9 @@ def test_padded_vocabulary_rows_are_never_emitted(model, method, temperature):
 
 
 def test_generation_configs_sampling_defaults_are_not_applied(base):
-    assert len({tuple(base.generate([5], seed=seed, max_new_tokens=8).token_ids) for seed in range(4)}) == 1
+    assert (
+        len({tuple(base.generate([5], method="ar", seed=seed, max_new_tokens=8).token_ids) for seed in range(4)}) == 1
+    )
 
 
 @pytest.mark.parametrize("method", ["ar", "adaptive"])

@@ -7,7 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import tiny
 
+import tidar_jax
 from benchmarks.cards import CARDS
 from tidar_jax.ops import xla
 from tidar_jax.ops.xla import Gate, Heads, Linear, LoRA, Norm, Residual, Rotation
@@ -94,3 +96,16 @@ def test_rows_that_fill_no_whole_tile_compile(rows):
     x, linear, dtype, *rest = projection("gate", 2, rows, 128, 256, 0, "float16")
     program = jax.jit(lambda x, linear, *rest: mosaic.project(x, linear, dtype, *rest))
     assert "mosaic_gpu" in program.lower(*CARDS["h100"].holding((x, linear, *rest))).compile().as_text()
+
+
+@pytest.mark.gpu
+def test_a_loaded_model_gets_these_kernels_and_its_drafts_change_nothing(tmp_path):
+    sizes = {"hidden_size": 128, "intermediate_size": 256, "head_dim": 64, "max_position_embeddings": 1024}
+    folder, prompts = tiny.write_model(tmp_path, **sizes), ["abc abc ab", "1 + 1 + 1", "a" * 300]
+    model, options = tidar_jax.load(folder), {"temperature": 0.3, "top_p": 0.9, "seed": 0, "logprobs": True}
+    assert model.transformer.execution.is_exact
+    plain = model.generate(prompts, method="ar", batch_size=1, **options)
+    drafted = model.generate(prompts, rows=21, **options)
+    assert [(each.token_ids, each.logprobs) for each in drafted] == [(each.token_ids, each.logprobs) for each in plain]
+    assert sum(each.forwards for each in drafted) < sum(each.forwards for each in plain)
+    assert model.score(prompts[0], plain[0].token_ids) == pytest.approx(sum(plain[0].logprobs), rel=0.05)

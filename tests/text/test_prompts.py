@@ -72,7 +72,9 @@ def test_a_call_takes_a_system_prompt_and_tools_where_the_record_has_none(tokeni
     assert spelled(tokenizer, "hi", **options) == "[g]s:zorg</s>u:hi</s>a:"
     assert spelled(tokenizer, {"prompt": "hi", "system": "own", "tools": TOOLS}, **options) == "[f]s:own</s>u:hi</s>a:"
     assert spelled(tokenizer, "hi", template_args={"tools": TOOLS}) == "[f]u:hi</s>a:"
-    assert base.generate("hi", system="zorg", max_new_tokens=1).prompt_token_ids == base.encode(RECORDS[0][0])
+    assert base.generate("hi", method="ar", system="zorg", max_new_tokens=1).prompt_token_ids == base.encode(
+        RECORDS[0][0]
+    )
 
 
 @pytest.mark.parametrize(

@@ -123,7 +123,9 @@ def test_metrics(adapter_run):
 def test_an_adapter_leaves_the_base_models_output_alone(adapter_run, base):
     for source in (adapter_run, adapter_run / "drafter.safetensors"):
         result = tidar_jax.load(source, dtype="float32").generate("2 + 5?", temperature=0.5, seed=0, max_new_tokens=30)
-        plain = base.generate("2 + 5?", temperature=0.5, seed=0, max_new_tokens=30, template_args={"think": False})
+        plain = base.generate(
+            "2 + 5?", method="ar", temperature=0.5, seed=0, max_new_tokens=30, template_args={"think": False}
+        )
         assert (result.prompt_token_ids, result.token_ids) == (plain.prompt_token_ids, plain.token_ids)
 
 

@@ -71,8 +71,10 @@ def _saying_if_it_compiles() -> Iterator[None]:
 
 
 def _decode(model: "Model", flags: Namespace, prompts: list[Prompt], options: dict[str, Any]) -> None:
-    if model.transformer.drafter is None and flags.method is None:
-        print("This model has no drafter, so it decodes with ar, one token a pass.", file=sys.stderr)
+    if model.transformer.drafter is None and flags.method is None and not flags.plain_drafts:
+        print(
+            "This model has no trained drafter, so it drafts by lookup. Training one is faster still.", file=sys.stderr
+        )
     left_out = {"text_per_pass", "cached_tokens"}
     if not (flags.logprobs or flags.top_logprobs):
         left_out |= {"logprobs", "sampled_logprobs", "top_logprobs"}

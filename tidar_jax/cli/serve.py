@@ -19,7 +19,7 @@ def serve_command(arguments: Sequence[str], prog: str | None) -> None:
     parser = model_parser(prog, "Serve a model by OpenAI's protocol.")
     add = parser.add_argument
     add("--name", help="What requests call the model. Left out, --model as it is given.")
-    add("--method", choices=get_args(Method), help="The decoding method. Left out: adaptive, or ar with no drafter.")
+    add("--method", choices=get_args(Method), help="The decoding method. Left out: adaptive.")
     add("--rows", type=int, help="A fixed row budget for adaptive, for each answer.")
     parser.add_class_arguments(ServerConfig)
     flags = parser.parse_args(list(arguments))

@@ -26,7 +26,7 @@ class GenerationConfig:
     """How to generate.
 
     Args:
-        method: The decoding method. Left out: adaptive, or ar for a model with no drafter.
+        method: The decoding method. Left out: adaptive.
         block_size: K, up to the size the drafter was trained with, which is the default.
         rows: A fixed row budget for adaptive. Left out, it is chosen as decoding goes.
         beta: For tidar, the causal logits' share in the mix with the first mask's. Below 1 the output changes.

@@ -21,8 +21,9 @@ from tidar_jax.model.weights import Params
 from tidar_jax.ops.device import identify_device, usual_rows
 
 _MOST_ROWS = 128
-_TOKENS_PER_DOUBLING = 0.5  # what twice the rows add to a pass, for a modest drafter
-_CHEAP, _DEAR = 1.2, 1.7  # in plain passes: below the one twice the rows may be better, and above the other, half
+# What a pass costs beyond a plain one, over the tokens that twice the rows add to it. Below the one twice the rows may
+# be better, and above the other, half.
+_CHEAP, _DEAR = 0.4, 1.4
 _MARGIN = 1.05  # drafting must promise this much more than plain passes
 _ROUNDS = range(3, 16)  # of timing, which goes on until each budget's best two agree
 _AGREEMENT = 1.05
@@ -80,7 +81,9 @@ def with_budgets(
         first = max(usual_rows(decoder.model.execution) // batch, least)
         # On an accelerator another budget takes longer to compile than most jobs to run.
         allowed = range(first, first + 1) if decoder.model.execution.on_accelerator else range(least, _MOST_ROWS + 1)
-        prices = _known[file] = Prices(_saved(file, lambda: search(time, first, allowed)), file)
+        prices = _known[file] = Prices(
+            _saved(file, lambda: search(time, first, allowed, decoder.drafter.tokens_per_doubling)), file
+        )
         if batch == len(prices.seconds) == 1:
             message = (
                 "Drafting passes took too long on this device, so decoding is plain. To time them again, delete %s"
@@ -89,23 +92,26 @@ def with_budgets(
     return _with(decoder, tuple(prices.seconds)), prices
 
 
-def search(time: Callable[[int], dict[int, float]], first: int, allowed: range) -> dict[int, float]:
-    """The times of the most promising budget and of one row. `time(rows)` gives those, and has to compile both."""
+def search(time: Callable[[int], dict[int, float]], first: int, allowed: range, gain: float) -> dict[int, float]:
+    """The times of the most promising budget and of one row. `time(rows)` gives those, and has to compile both.
+
+    `gain` is the tokens that twice the rows add to a pass.
+    """
     tried, rows = dict[int, dict[int, float]](), first
 
     def price(rows: int) -> float:
         return tried[rows][rows] / tried[rows][1]
 
     def promise(rows: int) -> float:
-        return (1 + _TOKENS_PER_DOUBLING * math.log2(rows)) / price(rows)
+        return (1 + gain * math.log2(rows)) / price(rows)
 
     while rows not in tried:
         tried[rows] = time(rows)
         if rows != max(tried, key=promise):
             break
-        if price(rows) < _CHEAP and 2 * rows in allowed:
+        if price(rows) < 1 + _CHEAP * gain and 2 * rows in allowed:
             rows *= 2
-        elif price(rows) > _DEAR and rows // 2 in allowed:
+        elif price(rows) > 1 + _DEAR * gain and rows // 2 in allowed:
             rows //= 2
     best = max(tried, key=promise)
     return tried[best] if promise(best) > _MARGIN else {1: tried[best][1]}

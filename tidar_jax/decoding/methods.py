@@ -231,7 +231,7 @@ class Adaptive(Method):
 _GRIDS = {"tidar": Tidar, "anchor_bss": Grid, "anchor_lw": LightWork, "unanchored": Unanchored}
 
 
-def named_method(config: GenerationConfig, masks: DrafterConfig | None, drafts_without_masks: bool = False) -> Method:
+def named_method(config: GenerationConfig, masks: DrafterConfig | None, drafts_without_masks: bool) -> Method:
     """What `config.method` names, for a model with these masks."""
     name = config.method or ("adaptive" if masks or config.rows or drafts_without_masks else "ar")
     budgets = (config.rows,) if config.rows else ()
@@ -240,7 +240,7 @@ def named_method(config: GenerationConfig, masks: DrafterConfig | None, drafts_w
     if name == "adaptive" and drafts_without_masks:
         return Adaptive(budgets)
     if masks is None:
-        raise InputError(f"the method {name} needs a drafter, and this model has none: train one, or use ar")
+        raise InputError(f"the method {name} needs a drafter with masks, and this model has none: train one")
     size = config.block_size or masks.block_size
     require_range("for this drafter, block_size", size, 2, masks.block_size)
     if name in _GRIDS:

@@ -230,6 +230,7 @@ class State(struct.PyTreeNode):
     Attributes:
         cache: An idle batch of one has none. It takes over the one that its prompt was read into.
         draft: What the next pass verifies.
+        memory: The drafter's, if it has any.
         logprobs: By position, as `history.tokens` is, if the decoder computes any.
         price: For `adaptive`, what a drafting pass costs, in plain passes.
         credit: For `adaptive`, how many plain passes drafting may still lose before it falls back to them.
@@ -239,6 +240,7 @@ class State(struct.PyTreeNode):
     cache: Cache
     history: History
     draft: Draft
+    memory: Any
     log: PassLog
     logprobs: Logprobs | None
     price: Float[Array, ""]
@@ -257,6 +259,7 @@ class State(struct.PyTreeNode):
             cache=Cache.empty(decoder.model, batch, capacity) if batch > 1 else None,  # type: ignore[arg-type]
             history=History(zeros(capacity), seen, zeros(), zeros(), zeros(2, dtype="uint32"), zeros(), sampling),
             draft=Draft(zeros(nodes), zeros(nodes), zeros(nodes, dtype="float32"), zeros(dtype="bool")),
+            memory=jax.device_put(decoder.drafter and decoder.drafter.empty_memory(decoder.vocab_size)),
             log=PassLog(zeros(), zeros(capacity), zeros(capacity)),
             logprobs=None if top is None else Logprobs.zeros((batch, capacity), top),
             price=jax.device_put(np.float32(1)),

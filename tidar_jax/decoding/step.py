@@ -18,6 +18,7 @@ from tidar_jax.decoding.methods import Layout
 from tidar_jax.decoding.requests import Request, make_requests
 from tidar_jax.decoding.state import Cache, DecodeConfig, Draft, History, PassLog, Sampling, State, Status, require_room
 from tidar_jax.decoding.verification import InUse, Sampler, Verified, verify
+from tidar_jax.model.draft_head import NO_TOKEN
 from tidar_jax.model.transformer import CLEAN, Rows, Transformer
 from tidar_jax.model.weights import Params
 from tidar_jax.ops.attention import RECENT, TreeMask
@@ -54,6 +55,11 @@ def step(params: Params, state: State, rows: int | None = None) -> State:
 
     verified = _each_request(partial(verify, decoder, in_use), state.history, cache.length, state.draft, layout, logits)
     cache = cache.append(new, verified.path, verified.count, after=hidden)
+    memory = state.memory
+    if rows > 1 and memory is not None:
+        tokens = jnp.where((layout.slots == CLEAN) & state.running[:, None], inputs.tokens, NO_TOKEN).ravel()
+        known = logits.reshape(len(tokens), -1)[:, : decoder.vocab_size]
+        memory = decoder.drafter.remember(memory, tokens, known, model.execution)
 
     def draft_again(verified: Verified, length: Array, layout: Layout, hidden: Array, logits: Array) -> Draft:
         history, last = verified.history, verified.path[verified.count - 1]
@@ -62,7 +68,9 @@ def step(params: Params, state: State, rows: int | None = None) -> State:
         logits = logits[:, : decoder.vocab_size]
         block = Block(hidden, logits, *layout.block_rows(last, method.block_size))
         sampler = Sampler(history.sampling, history.seed, in_use, model.execution)
-        context = DraftContext(model, params, history.tokens, length, history.seen, method.nodes, last, block, sampler)
+        context = DraftContext(
+            model, params, history.tokens, length, history.seen, method.nodes, last, block, sampler, memory
+        )
         draft = well_formed(decoder.drafter.propose(context), context)
         if method.verifies_first_mask:
             return draft._replace(
@@ -76,7 +84,9 @@ def step(params: Params, state: State, rows: int | None = None) -> State:
     logprobs = jax.tree.map(
         partial(_written, state.cache.length + 1, verified.count), state.logprobs, verified.logprobs
     )
-    return state.replace(cache=cache, history=verified.history, draft=draft, log=log, logprobs=logprobs, credit=credit)
+    return state.replace(
+        cache=cache, history=verified.history, draft=draft, memory=memory, log=log, logprobs=logprobs, credit=credit
+    )
 
 
 @partial(jax.jit, static_argnames="budgets", donate_argnames="state")

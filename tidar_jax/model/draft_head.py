@@ -78,7 +78,8 @@ def prompt_lookup(
         others = jnp.where(text == tokens[-1][:, None], 0, others)
     looked_up, longest = jnp.stack(tokens, -1), jax.lax.div(jnp.stack(best, -1), len(text))
     times = ((text == looked_up[..., None]) & (ranks[:, None] > 0)).sum(-1)
-    return Matches(looked_up, longest, jnp.where(longest > 0, times, 0))
+    # Fused into the concatenations that use it, this sum takes a GPU six times as long.
+    return Matches(looked_up, longest, jax.lax.optimization_barrier(jnp.where(longest > 0, times, 0)))
 
 
 class DraftHead(nn.Module):

@@ -279,11 +279,12 @@ def _with_lora_joined(loose: _Flat, execution: Execution, int8: bool) -> _Flat:
 def _in_panels(loose: _Flat, execution: Execution, int8: bool) -> _Flat:
     """For the CPU kernels. The drafter's matrices take the model's dtype, but are not quantised."""
     names = [name for name in loose if _known(name).is_multiplied]
-    memory = execution.ops.HugePages([loose[name].shape for name in names])
+    dtypes = {name: "int8" if int8 and _known(name).is_base_matrix else execution.dtype for name in names}
+    memory = execution.ops.HugePages([(loose[name].shape, dtypes[name]) for name in names])
 
     def in_panels(name: tuple[str, ...]) -> Any:
-        weight, quantizes = loose.pop(name), int8 and _known(name).is_base_matrix
-        matrix = quantize(weight) if quantizes else np.asarray(weight, execution.dtype)
+        weight = loose.pop(name)
+        matrix = quantize(weight) if dtypes[name] == "int8" else np.asarray(weight, execution.dtype)
         return execution.ops.Panels.of(matrix, memory.allocate)
 
     with ThreadPoolExecutor(2) as pool:  # each holds a matrix twice

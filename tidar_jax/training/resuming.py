@@ -20,6 +20,7 @@ from orbax.checkpoint import v1 as ocp
 from tidar_jax.config import training
 from tidar_jax.config.errors import require
 from tidar_jax.config.folders import RUN_LOCK, locked, require_run_folder
+from tidar_jax.config.model import RopeConfig
 from tidar_jax.config.training import TrainConfig
 from tidar_jax.data.responses import require_response_file
 from tidar_jax.data.sources import arithmetic_problems, pieces_by_source
@@ -238,7 +239,9 @@ def _check_format_1(config: TrainConfig, bundle: Bundle, saved: Description) -> 
         jobs[-1] += [[shared, problems]] if problems else []
     require_same(config, settings, {"fingerprint of model": identity})
     require_same(config, settings, {"fingerprint of data": digest([1, identity, jobs])})
-    require_same(config, saved["model"]["rope"], vars(bundle.config.rope))  # its fingerprint left out the config
+    require_same(
+        config, vars(RopeConfig(**saved["model"]["rope"])), vars(bundle.config.rope)
+    )  # its fingerprint left out the config
     require_same(config, saved["model"], {"norm_eps": bundle.config.norm_eps})
     return settings["fingerprint of model"]
 

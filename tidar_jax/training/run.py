@@ -23,7 +23,7 @@ from tidar_jax.data.store import undone_if_refused
 from tidar_jax.decoding.requests import Result, tokens_per_forward, tokens_per_second
 from tidar_jax.model.transformer import Transformer
 from tidar_jax.model.weights import Params, into_stacks, out_of_stacks, release, unstack_layers
-from tidar_jax.ops.device import Execution, decoding_execution, running_on, usual_rows
+from tidar_jax.ops.device import Execution, decoding_execution, running_on
 from tidar_jax.storage.drafter_file import write_drafter
 from tidar_jax.storage.hub import DRAFTER_FILE
 from tidar_jax.storage.pretrained import Bundle
@@ -59,6 +59,8 @@ from tidar_jax.training.setup import (
     transformer_for,
 )
 from tidar_jax.training.trainer import Loss, Recipe, Trainer
+
+_JUDGED_ROWS = 8  # on every device, so that runs can be compared
 
 
 def train(config: TrainConfig | Mapping[str, Any] | str | PathLike[str], loss: Loss | None = None) -> Path:
@@ -228,7 +230,7 @@ class Run:
 
     def _tokens_per_pass(self, params: Params) -> float:
         model = Model.of(dataclasses.replace(self._bundle, params=params), self._execution).on_cpu_kernels()
-        prompts, rows = self._corpus.held_out_prompts(), repeatable_rows(model)
+        prompts, rows = self._corpus.held_out_prompts(), fixed_rows(model)
         return tokens_per_forward(decode_held_out(model, prompts, self._config.evaluation, rows=rows))
 
 
@@ -241,10 +243,10 @@ def decode_held_out(
     return model.generate(prompts[: config.prompts], max_new_tokens=config.new_tokens, batch_size=1, **options)
 
 
-def repeatable_rows(model: Model) -> int | None:
-    """A fixed budget where `adaptive` would follow the clock, so that a run's metrics are the same each time."""
-    execution, drafter = model.transformer.execution, model.transformer.drafter
-    return max(usual_rows(execution), 2 + drafter.block_size) if drafter and execution.on_cpu_kernels else None
+def fixed_rows(model: Model) -> int:
+    """One budget for every pass. `adaptive`'s own choices follow the clock, and would hide a drafter's progress."""
+    drafter = model.transformer.drafter
+    return max(_JUDGED_ROWS, 2 + drafter.block_size if drafter and drafter.block_attention != "causal" else 0)
 
 
 def comparison(model: Model, prompts: Sequence[list[int]], config: EvaluationConfig) -> str:
@@ -253,7 +255,7 @@ def comparison(model: Model, prompts: Sequence[list[int]], config: EvaluationCon
     same = sum(a.token_ids == b.token_ids for a, b in zip(plain, drafted, strict=True))
     rows = [
         f"{name:<10}{tokens_per_second(results):>10.1f}{tokens_per_forward(results):>8.2f}"
-        for name, results in (("ar", plain), ("adaptive" if model.transformer.drafter else "ar", drafted))
+        for name, results in (("ar", plain), ("adaptive", drafted))
     ]
     speed_up, dtype = tokens_per_second(drafted) / tokens_per_second(plain), model.transformer.execution.dtype
     verdict = f"Speed-up {speed_up:.2f}x. Outputs match in {dtype} on {same} of {len(plain)} unseen prompts."

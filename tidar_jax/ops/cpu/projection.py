@@ -118,9 +118,9 @@ class Panels(struct.PyTreeNode):
 class HugePages:
     """One allocation for all panels. NumPy asks Linux for huge pages there, which a CPU streams a tenth faster."""
 
-    def __init__(self, shapes: Sequence[tuple[int, int]]) -> None:
-        # Room for float32. What is never written takes no memory.
-        self._free = np.empty(sum(4 * (outputs + PANEL) * inputs + CACHE_LINE for outputs, inputs in shapes), np.uint8)
+    def __init__(self, matrices: Sequence[tuple[tuple[int, int], str]]) -> None:
+        sizes = (np.dtype(kind).itemsize * (rows + PANEL) * columns + CACHE_LINE for (rows, columns), kind in matrices)
+        self._free = np.empty(sum(sizes), np.uint8)
         self._lock = threading.Lock()
 
     def allocate(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
