@@ -20,7 +20,7 @@ from tidar_jax.config.mesh import MeshConfig
 from tidar_jax.config.model import DrafterConfig
 from tidar_jax.decoding.adaptive import with_budgets
 from tidar_jax.decoding.drafters import Drafter, LookupDrafter, MaskDrafter
-from tidar_jax.decoding.engine import LONGEST_RUN, STREAMING_RUN, Engine
+from tidar_jax.decoding.engine import LONGEST_RUN, Engine
 from tidar_jax.decoding.methods import Method, named_method
 from tidar_jax.decoding.requests import Request, Result, Update, make_requests
 from tidar_jax.decoding.rollout import RolloutFunction
@@ -28,7 +28,7 @@ from tidar_jax.decoding.scoring import score
 from tidar_jax.decoding.state import DecodeConfig
 from tidar_jax.decoding.step import PrefixCache
 from tidar_jax.model.transformer import Transformer, fresh_drafter, plain_shapes
-from tidar_jax.model.weights import Params, is_quantized, pack, pack_layers, unpack, unstack_layers
+from tidar_jax.model.weights import Params, fits_bfloat16, is_quantized, pack, pack_layers, unpack, unstack_layers
 from tidar_jax.ops.device import Execution, choose_execution, decoding_execution, running_on, training_dtype, usual_rows
 from tidar_jax.ops.sharding import has_mesh, make_mesh, require_our_axes
 from tidar_jax.storage.export import write_model
@@ -108,6 +108,8 @@ class Model:
             execution = decoding_execution(self.transformer.execution.dtype)
         if not execution.on_cpu_kernels or self.transformer.execution.on_cpu_kernels:
             return self
+        if fits_bfloat16(self.params):  # half the bytes, and the same output
+            execution = replace(execution, dtype="bfloat16")
         params = pack_layers(dict(self.params), execution)
         return replace(self, transformer=self.transformer.clone(execution=execution), params=params)
 
@@ -181,7 +183,7 @@ class Model:
         self,
         prompts: Prompt | Sequence[Prompt],
         *,
-        passes: int = STREAMING_RUN,
+        passes: int | None = None,
         seeds: Sequence[int | None] | None = None,
         prefix: PrefixCache | None = None,
         one_off: bool = False,
@@ -190,10 +192,12 @@ class Model:
         """Text and results in any order, at least every `passes` passes: what `generate` and `stream` are made of.
 
         Args:
+            passes: Left out, 4 on a CPU and 16 on an accelerator.
             prefix: From `prefix_cache`. It brings what earlier calls have read.
             one_off: The process makes no other call, so a short job need not load programs ahead of their use.
         """
-        require_range("passes", passes := whole_number("passes", passes), 1)
+        if passes is not None:
+            require_range("passes", whole_number("passes", passes), 1)
         decoder, options = self._decoder(**options)
         config, requests = self._requests([prompts] if is_prompt(prompts) else list(plain(prompts)), seeds, **options)
         if not requests:
@@ -349,7 +353,7 @@ def _sizes(requests: Sequence[Request], config: GenerationConfig) -> tuple[int, 
     return min(config.batch_size, len(requests)), max(request.limit for request in requests), usual_prompt
 
 
-def _until_idle(engine: Engine, passes: int) -> Iterator[Update]:
+def _until_idle(engine: Engine, passes: int | None) -> Iterator[Update]:
     while len(engine):
         for update in engine.step(passes):
             require(not update.error, str(update.error))
@@ -376,7 +380,7 @@ class Chat:
     def stream(self, text: str) -> Iterator[str]:
         return (update.text for update in self.updates(text) if update.text)
 
-    def updates(self, text: str, passes: int = STREAMING_RUN) -> Iterator[Update]:
+    def updates(self, text: str, passes: int | None = None) -> Iterator[Update]:
         asked = {"role": "user", "content": text}
         prompt = [*map(self._as_generated, self.messages), asked]
         for update in self.model.updates([prompt], passes=passes, prefix=self._prefix, **self.options):

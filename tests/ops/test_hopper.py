@@ -60,7 +60,7 @@ def projection(finish, batch, rows, inputs, outputs, rank, dtype, head_dim=64):
         pytest.param(("residual", 1, 64, 12288, 4096, 16, "bfloat16"), marks=ON_A_CARD),
         pytest.param(("residual", 1, 5, 1536, 576, 8, "float16"), marks=ON_A_CARD),
         pytest.param(("heads", 3, 1, 576, 960, 0, "float16"), marks=ON_A_CARD),
-        pytest.param(("heads", 1, 272, 4096, 6144, 32, "bfloat16", 128), marks=ON_A_CARD),
+        pytest.param(("heads", 1, 128, 4096, 6144, 32, "bfloat16", 128), marks=ON_A_CARD),
         pytest.param((None, 1, 20, 576, 49152, 0, "bfloat16"), marks=ON_A_CARD),
     ],
     ids=str,

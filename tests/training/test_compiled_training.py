@@ -84,8 +84,12 @@ def test_the_memory_check_is_within_a_tenth_of_the_compilers_peak_and_the_run_fi
     ],
 )
 def test_the_longest_responses_fit(name, card, dtype):
-    with jax.set_mesh(one_card(card)):
-        peaks = training_programs.peaks(training_programs.responding(*run_of(name, Execution("gpu", dtype))))
+    with jax.set_mesh(one_card(card)), pytest.MonkeyPatch.context() as patch:
+        config, model = run_of(name, Execution("gpu", dtype))
+        peaks = training_programs.peaks(training_programs.responding(config, model))
+        patch.setattr(dry_run, "compile_step", lambda *_: jax.jit(abs).lower(1).compile())  # which takes a minute
+        size = dry_run.measure(config, recipe_for(config, model))
+    assert size.weight_bytes + size.response_bytes == pytest.approx(max(peaks.values()), rel=0.2)
     print(f"{name} on {card}: {peaks}")
     assert max(peaks.values()) < USABLE[card]
 

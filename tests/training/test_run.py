@@ -3,6 +3,7 @@
 import dataclasses
 import gc
 import json
+import re
 import shutil
 import signal
 import sys
@@ -285,6 +286,7 @@ def test_a_dry_run_reads_neither_weights_nor_data(adapter_config, adapter_run, f
     params, report = open_model(str(adapter_run), "float32").params, capsys.readouterr().out
     trained, frozen = (sum(x.size for x in jax.tree.leaves(params[name])) for name in ("drafter", "params"))
     assert f"{trained:,} trained, {frozen:,} frozen" in report and "64 a step, 2,560 in 40 steps" in report
+    assert re.search(r"Time +about 0:0\d:\d\d at \S+ s a step", report)
     assert not (tmp_path / "run").exists()
 
 

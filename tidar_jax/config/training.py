@@ -272,7 +272,7 @@ class TrainConfig:
         save_every: Steps between checkpoints. The last step always has one.
         keep_checkpoints: How many of the newest checkpoints stay.
         keep_every: Checkpoints at multiples of this step stay too.
-        dry_run: Print parameters, tokens and memory, and do not train.
+        dry_run: Print parameters, tokens, memory and time, and do not train.
     """
 
     output_dir: str = "runs/default"

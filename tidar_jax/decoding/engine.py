@@ -29,9 +29,10 @@ from tidar_jax.decoding.step import (
 from tidar_jax.ops.device import running_on
 from tidar_jax.text.tokenizer import Tokenizer, Transcript
 
-# Passes between visits to the host, which is when text appears and Ctrl-C is felt. A visit takes a millisecond or two.
+# Passes between visits to the host, which is when text appears and Ctrl-C is felt.
 LONGEST_RUN = 64
-STREAMING_RUN = 4
+_STREAMING_RUN = 4
+_COSTLY_VISIT = 4  # on an accelerator a visit takes as long as a pass, so visits are this many times rarer
 _PATIENCE = 3  # steps before moving to a smaller batch. A client that has had its answer often asks again at once
 
 _NOT_FINITE = "the model's logits are not finite: its weights are damaged, or overflow this dtype (try float32)"
@@ -127,9 +128,12 @@ class Engine:
                 return True
         return self._waiting.pop(index, None) is not None
 
-    def step(self, passes: int = STREAMING_RUN) -> list[Update]:
+    def step(self, passes: int | None = None) -> list[Update]:
         """Fill the free slots, run up to `passes` passes, and return what is new, which may be nothing."""
-        require_range("passes", passes := whole_number("passes", passes), 1)
+        rarity = _COSTLY_VISIT if self._weights[1].execution.on_accelerator else 1
+        require_range(
+            "passes", passes := rarity * _STREAMING_RUN if passes is None else whole_number("passes", passes), 1
+        )
         if not len(self):
             return []
         with running_on(self._mesh):
@@ -138,9 +142,10 @@ class Engine:
             if not self._running:
                 self._warm_up_prefill(self._waiting.values())
             admitted = self._admit()
-            # The host looks after every pass until a first token is out, and whenever text can end a request.
-            looks = any(each.request.config.stop or not each.transcript.token_ids for each in self._running.values())
-            seconds = self._advance(1 if looks else passes)
+            # The host looks sooner while a first token is due, and whenever text can end a request.
+            if any(each.request.config.stop for each in self._running.values()):
+                passes = min(passes, rarity)
+            seconds = self._advance(passes if all(each.transcript.token_ids for each in self._running.values()) else 1)
             for slot, running in self._running.items():
                 if slot in admitted:
                     running.prefill_seconds += seconds
@@ -297,8 +302,9 @@ class Engine:
 def _result(running: _Running, status: Status, log: PassLog, raw: Any, sampled: Any, top: Any) -> Result:
     transcript, request = running.transcript, running.request
     transcript.close()
-    # A stop string can cut the last pass short.
-    totals = np.minimum(np.cumsum(log.tokens[: log.forwards]), len(transcript.token_ids))
+    # A stop string can cut a pass short, and leave the passes after it unused.
+    totals, count = np.cumsum(log.tokens[: log.forwards]), len(transcript.token_ids)
+    totals = np.minimum(totals[: totals.searchsorted(count) + 1], count)
     return Result(
         text=transcript.text,
         token_ids=transcript.token_ids,

@@ -254,6 +254,12 @@ def unpack(params: Params, config: ModelConfig, lora_rank: int) -> Params:
     return stack(plain, config)
 
 
+def fits_bfloat16(params: Params) -> bool:
+    """Whether the base model's matrices lose nothing in it, as most published ones do."""
+    matrices = (np.asarray(x, np.float32) for name, x in flatten_dict(params).items() if _known(name).is_base_matrix)
+    return not any(np.bitwise_or.reduce(matrix.view(np.uint32), None) & 0xFFFF for matrix in matrices)
+
+
 def is_quantized(params: Params) -> bool:
     return any(leaf.dtype == jnp.int8 for leaf in jax.tree.leaves(params["params"]["embedding"]))
 

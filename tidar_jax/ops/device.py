@@ -20,6 +20,7 @@ from jaxtyping import Array, Float, Int
 from tidar_jax.config.decoding import AttentionBackend, DType, WeightDType
 from tidar_jax.config.errors import InputError, require, require_choice
 from tidar_jax.config.model import ModelConfig
+from tidar_jax.ops import mixed_precision
 from tidar_jax.ops.attention import (
     TILE,
     KeysValues,
@@ -33,7 +34,17 @@ from tidar_jax.ops.attention import (
 from tidar_jax.ops.compilation_cache import kept_compilations
 from tidar_jax.ops.sharding import has_mesh, on_each_device
 from tidar_jax.ops.tiling import HEAD_DIMS
-from tidar_jax.ops.xla import Finish, Gate, Heads, Linear, LoRA, Matrix, Norm, Residual, Rotation
+from tidar_jax.ops.xla import (
+    Finish,
+    Gate,
+    Heads,
+    Linear,
+    LoRA,
+    Matrix,
+    Norm,
+    Residual,
+    Rotation,
+)
 
 Kernel = Literal["xla", "cpu", "mosaic", "hopper", "turing", "triton"]
 
@@ -134,7 +145,8 @@ class Execution:
         self, x: Float[Array, "*rows inputs"], linear: Linear, norm: Norm | None = None, finish: Finish | None = None
     ) -> Any:
         """`finish(linear(norm(x)))`, as float32."""
-        return self.ops.project(x, linear, self.activation_dtype, norm, finish)
+        ops = mixed_precision if self.scan and self.activation_dtype == "bfloat16" else self.ops
+        return ops.project(x, linear, self.activation_dtype, norm, finish)
 
     def attend(
         self, queries: Float[Array, "batch heads rows head_dim"], new: KeysValues, past: KeysValues | None, mask: Mask

@@ -172,6 +172,7 @@ def project(
     norm: Norm | None = None,
     finish: Finish | None = None,
     matmul: Callable[[Array, Matrix, str], Array] = matmul,
+    may_divide_late: bool = True,
 ) -> Any:
     """`finish(linear(norm(x)))`. Matmuls take their operands in `dtype`, and all else is float32."""
 
@@ -179,7 +180,7 @@ def project(
         return matmul(x.reshape(-1, x.shape[-1]), weight, dtype).reshape(*x.shape[:-1], -1)
 
     # With float32's range, a norm can divide after the matmul, which then need not wait for a launch of its own.
-    divides_late = norm is not None and dtype == "bfloat16"
+    divides_late = may_divide_late and dtype == "bfloat16"
     factor = inverse_rms(x, norm.eps) if norm and divides_late else 1
     x = x * norm.scale if norm and divides_late else normalize(x, norm)
     y, low = jnp.split(factor * times(x, linear.weight), [linear.outputs], -1)

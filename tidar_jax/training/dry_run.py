@@ -1,7 +1,10 @@
-"""The size of a run, from shapes and the compiler: for `--dry_run`, and for refusing a run that cannot fit."""
+"""The size and the time of a run, for `--dry_run`. The size also refuses a run that cannot fit."""
 
 import dataclasses
+import datetime
+import functools
 import math
+import timeit
 from typing import Any
 
 import jax
@@ -13,10 +16,13 @@ from tidar_jax.decoding.state import Cache
 from tidar_jax.decoding.step import capacity_for
 from tidar_jax.model.transformer import Transformer
 from tidar_jax.model.weights import Params, groups, shapes_in, shapes_on_mesh
-from tidar_jax.ops.device import Execution, require_memory
+from tidar_jax.ops.device import require_memory
 from tidar_jax.ops.sharding import has_mesh
 from tidar_jax.training import hosts
 from tidar_jax.training.trainer import Recipe, TrainState, train_step
+
+_PROCESS_BYTES = 1_200_000_000  # on a CPU: Python, JAX, the compiled programs, and what the allocator holds on to
+_SHARE_OF_MATMUL_RATE = 0.5  # about what a step reaches
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,6 +33,7 @@ class RunSize:
         step_bytes: What a step needs besides the weights and the optimiser's state: gradients and activations.
         evaluation_bytes: What decoding the held-out prompts needs besides them.
         loading_bytes: What stacking the layers needs besides the weights. The optimiser has no state yet.
+        response_bytes: What writing responses needs besides the weights, if the prompts are as long as they may be.
     """
 
     trained_parameters: int
@@ -36,10 +43,11 @@ class RunSize:
     step_bytes: int
     evaluation_bytes: int
     loading_bytes: int
+    response_bytes: int
 
     @property
     def total_bytes(self) -> int:
-        """At the run's peak."""
+        """At the run's peak, whatever its data."""
         training = self.optimizer_bytes + max(self.step_bytes, self.evaluation_bytes)
         return self.weight_bytes + max(self.loading_bytes, training)
 
@@ -56,6 +64,7 @@ def measure(config: TrainConfig, recipe: Recipe) -> RunSize:
         step_bytes=working_bytes(compile_step(config, recipe)),
         evaluation_bytes=_evaluation_bytes(config, recipe.model, weights),
         loading_bytes=_stacking_bytes(weights),
+        response_bytes=_response_bytes(config, recipe.model, weights),
     )
 
 
@@ -102,21 +111,50 @@ def bytes_on_device(shapes: Any) -> int:
     return sum(map(size, jax.tree.leaves(shapes)))
 
 
-def report(config: TrainConfig, size: RunSize, execution: Execution) -> str:
+def report(config: TrainConfig, recipe: Recipe) -> str:
     def gigabytes(**parts: int) -> str:
-        return ", ".join(f"{name} {count / 1e9:.2f}" for name, count in parts.items())
+        return ", ".join(f"{name} {count / 1e9:.2f}" for name, count in parts.items() if count)
 
+    size, execution = measure(config, recipe), recipe.model.execution
     tokens, mesh = config.batch_size * config.data.sequence_length, jax.sharding.get_abstract_mesh()
     axes = "".join(f", {axis} {devices}" for axis, devices in mesh.shape.items())
-    held = gigabytes(weights=size.weight_bytes, optimiser=size.optimizer_bytes)
-    in_turn = gigabytes(step=size.step_bytes, evaluation=size.evaluation_bytes, loading=size.loading_bytes)
+    process = 0 if execution.on_accelerator or has_mesh() else _PROCESS_BYTES
+    peak = process + max(size.total_bytes, size.weight_bytes + size.response_bytes)
+    held = gigabytes(process=process, weights=size.weight_bytes, optimiser=size.optimizer_bytes)
+    in_turn = gigabytes(
+        step=size.step_bytes,
+        evaluation=size.evaluation_bytes,
+        loading=size.loading_bytes,
+        responses=size.response_bytes,
+    )
     lines = {
         "Parameters": f"{size.trained_parameters:,} trained, {size.frozen_parameters:,} frozen",
         "Tokens": f"{tokens:,} a step, {tokens * config.steps:,} in {config.steps:,} steps",
         "Devices": f"{max(mesh.size, 1)} x {jax.devices()[0].device_kind}{axes}, computing in {execution.dtype}",
-        "Memory per device": f"{size.total_bytes / 1e9:.2f} GB: {held}, and the largest of {in_turn}",
+        "Memory per device": f"{peak / 1e9:.2f} GB: {held}, and the largest of {in_turn}",
     }
+    if seconds := _seconds_of_a_step(config, recipe):
+        total = datetime.timedelta(seconds=round(seconds * config.steps))
+        lines["Time"] = f"about {total} at {seconds:.3g} s a step, besides compiling, responses and evaluation"
     return "\n".join(f"{name:<19}{value}" for name, value in lines.items())
+
+
+def _seconds_of_a_step(config: TrainConfig, recipe: Recipe) -> float | None:
+    """From its arithmetic, and the speed of a matmul like its MLP's. The step itself could take hours."""
+    model, loss, length = recipe.model, recipe.loss, config.data.sequence_length
+    with jax.set_mesh(None):
+        positions, ones = jnp.arange(length)[None], jnp.ones((1, length), jnp.int32)
+        examples = jax.jit(functools.partial(loss.examples, model))(
+            Batch(ones, positions, ones, positions > 0), jax.random.key(0)
+        )
+        if (flops := loss.flops(model, examples)) is None:
+            return None
+        sizes = min(length, 4096), 2 * model.config.mlp_width
+        x, weight = (jnp.full((size, model.config.width), 0.3, model.execution.dtype) for size in sizes)
+        product = jax.jit(lambda x, weight: jax.lax.fori_loop(0, 2, lambda _, x: x @ weight.T @ weight, x))
+        seconds = min(timeit.repeat(lambda: product(x, weight).block_until_ready(), number=1, repeat=3))
+    rate = _SHARE_OF_MATMUL_RATE * 8 * len(x) * weight.size / seconds * max(jax.sharding.get_abstract_mesh().size, 1)
+    return float(flops) * config.batch_size * (4 / 3 if config.remat else 1) / rate
 
 
 def _state_shapes(recipe: Recipe) -> tuple[TrainState, Params]:
@@ -129,12 +167,24 @@ def _stacking_bytes(weights: Params) -> int:
 
 def _evaluation_bytes(config: TrainConfig, model: Transformer, weights: Params) -> int:
     """From shapes alone, since the decoder takes as long to compile as the step. The held-out losses need less."""
-    evaluation, execution = config.evaluation, model.execution
+    evaluation = config.evaluation
     if not (evaluation.held_out and evaluation.prompts) or jax.process_count() > 1:
         return 0
     capacity = capacity_for(model, config.data.sequence_length + evaluation.new_tokens)
-    cache = bytes_on_device(jax.eval_shape(lambda: Cache.empty(model, 1, capacity)))
+    return max(_stacking_bytes(weights), _decoding_bytes(config, model, weights, 1, capacity))
+
+
+def _response_bytes(config: TrainConfig, model: Transformer, weights: Params) -> int:
+    """For an adapter, whose data is usually prompts. On a mesh, they are written with another split of the weights."""
+    if config.trains_base or jax.sharding.get_abstract_mesh().size > 1:
+        return 0
+    batch, longest = config.data.response_batch_size, config.data.sequence_length + config.data.response_tokens
+    return _decoding_bytes(config, model, weights, batch + (batch > 1), capacity_for(model, longest, batch))
+
+
+def _decoding_bytes(config: TrainConfig, model: Transformer, weights: Params, slots: int, capacity: int) -> int:
+    execution, cache = model.execution, bytes_on_device(jax.eval_shape(lambda: Cache.empty(model, slots, capacity)))
     is_packed = execution.platform == "cpu" and not has_mesh()  # the CPU kernels read a copy in their own layout
     is_rounded = config.trains_base and execution.dtype != "float32"
-    copy = bytes_on_device(shapes_on_mesh(shapes_in(execution.dtype, weights))) if is_packed or is_rounded else 0
-    return max(_stacking_bytes(weights), cache + copy)
+    copy = shapes_on_mesh(shapes_in(execution.dtype if config.trains_base else "bfloat16", weights))
+    return cache + (bytes_on_device(copy) if is_packed or is_rounded else 0)

@@ -225,7 +225,8 @@ def _head_inputs(sequence: Batch, masks: MaskRows) -> HeadInputs:
 
 
 def cross_entropy(logits: Float[Array, "rows vocab"], label: Int[Array, " rows"]) -> Float[Array, " rows"]:
-    return jax.nn.logsumexp(logits, -1) - _pick(logits, label)
+    is_label = jnp.arange(logits.shape[1]) == label[:, None]  # a gather's gradient would be one more pass over them
+    return jax.nn.logsumexp(logits, -1) - jnp.where(is_label, logits, 0).sum(-1)
 
 
 def draft_losses(

@@ -76,8 +76,8 @@ def train(config: TrainConfig | Mapping[str, Any] | str | PathLike[str], loss: L
     execution = execution_for(config)
     with running_on(hosts.training_mesh(config)):
         if config.dry_run:
-            size = dry_run.measure(config, recipe_for(config, transformer_for(config, *starting_shapes(config)), loss))
-            hosts.on_leader(lambda: print(dry_run.report(config, size, execution)))
+            report = dry_run.report(config, recipe_for(config, transformer_for(config, *starting_shapes(config)), loss))
+            hosts.on_leader(lambda: print(report))
             return folder
         with contextlib.ExitStack() as claimed, progress_display() as progress:
             hosts.on_leader(lambda: claimed.enter_context(claim(config)))

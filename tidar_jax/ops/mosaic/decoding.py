@@ -19,13 +19,13 @@ from jaxtyping import Array, Float, Int
 from tidar_jax.config.errors import require
 from tidar_jax.ops.attention import RECENT, KeysValues, TreeMask
 from tidar_jax.ops.mosaic import prefill, tiles
+from tidar_jax.ops.mosaic.projection import MOST_ROWS
 from tidar_jax.ops.mosaic.tiles import Ref, Scalar, Softmax, copyable, launch, load_vector, span
 from tidar_jax.ops.tiling import TILE, folded, require_supported
 
 STAGES = 2
-BLOCKS = 64  # for one row: splits of all the KV heads
+BLOCKS = 48  # for one row: splits of all the KV heads
 RECENT_TILES = 2  # of the cache, which hold its part of any row's recent keys
-_FEW_ROWS = 8
 
 
 def attend_tree(
@@ -35,7 +35,7 @@ def attend_tree(
     require_supported(queries, new, cache, mask)
     (batch, kv_heads, group, rows, head_dim), capacity = queries.shape, cache.keys.shape[2]
     require(capacity and capacity % TILE == 0, f"the cache must be a positive multiple of {TILE}, not {capacity}")
-    if not mask.is_shallow:
+    if not mask.is_shallow or rows > MOST_ROWS:
         return prefill.attend_tree(queries, new, cache, mask)
 
     length = jnp.minimum(mask.length, capacity).astype(jnp.int32)
@@ -45,7 +45,7 @@ def attend_tree(
     by_row, scored_tiles = (batch, kv_heads, stop.shape[1]), RECENT_TILES + -(-rows // TILE)
     parts = launch(
         functools.partial(_attend_older),
-        (batch * kv_heads, stop.shape[1] // TILE, splits + scored_tiles),
+        (splits + scored_tiles, stop.shape[1] // TILE, batch * kv_heads),  # the short blocks start last
         (length, stop, window, *jax.tree.map(copyable, (queries.reshape(batch, kv_heads, -1, head_dim), new)), cache),
         (
             jax.ShapeDtypeStruct((splits, *by_row, head_dim), queries.dtype),
@@ -55,10 +55,9 @@ def attend_tree(
         ),
         reduction_scratch_bytes=0,
     )
-    heads = 1 if rows <= _FEW_ROWS else group  # in a block, where they share the loads of their values
     (attended,) = launch(
-        functools.partial(_merge, heads=heads),
-        (batch, rows, kv_heads * group // heads),
+        functools.partial(_merge),
+        (batch, rows, kv_heads * group),
         (recent, *parts),
         (jax.ShapeDtypeStruct((batch, rows, kv_heads * group, head_dim), queries.dtype),),
         reduction_scratch_bytes=0,
@@ -106,8 +105,8 @@ def _attend_older(
 
     A sliding `window` is the first tile that any row sees, and the first key that each one does.
     """
-    (splits, _, kv_heads, _, head_dim), (_, query_tile, split) = outputs.shape, place
-    batch, head, rows = lax.div(place[0], kv_heads), lax.rem(place[0], kv_heads), span(query_tile)
+    (splits, _, kv_heads, _, head_dim), (split, query_tile, pair) = outputs.shape, place
+    batch, head, rows = lax.div(pair, kv_heads), lax.rem(pair, kv_heads), span(query_tile)
 
     def run(held: Ref, keys: Ref, values: Ref, loaded: Ref, arrived: Ref) -> None:
         def copy(source: Ref, tile: Scalar, target: Ref, barrier: Ref) -> None:
@@ -185,28 +184,29 @@ def _merge(
     scored_values: Float[Ref, "batch kv_heads scored_keys head_dim"],
     scores: Float[Ref, "batch kv_heads folded_rows scored_keys"],
     attended: Float[Ref, "batch rows heads head_dim"],
-    *,
-    heads: int,
 ) -> None:
-    """Some `heads` of one row. A recent key merges like a split, whose output is its value and log-total its score."""
-    (batch, row, block), (splits, _, kv_heads, *_) = place, outputs.shape
-    rows, group, first_head = recent.shape[1], attended.shape[2] // kv_heads, block * heads
-    kv_head, keys = lax.div(first_head, group), [recent[batch, row, index] for index in range(RECENT)]
-    places = [lax.select(key >= 0, key, RECENT_TILES * TILE) for key in keys]  # the anchor's value is finite
-    values = [load_vector(scored_values.at[batch, kv_head, place]).astype(jnp.float32) for place in places]
+    """One head of one row. A recent key merges like a split, whose output is its value and log-total its score."""
+    (batch, row, head), (splits, _, kv_heads, *_) = place, outputs.shape
+    rows, group = recent.shape[1], attended.shape[2] // kv_heads
+    kv_head, folded_row = lax.div(head, group), lax.rem(head, group) * rows + row
 
-    @pl.loop(first_head, first_head + heads)
-    def _merge_head(head: Scalar) -> None:
-        at = batch, kv_head, lax.rem(head, group) * rows + row
-        exponents = [log2_totals[split, *at] for split in range(splits)]
-        exponents += [
-            lax.select(key >= 0, scores[*at, place], -jnp.inf) for key, place in zip(keys, places, strict=True)
-        ]
-        vectors = [load_vector(outputs.at[split, *at]).astype(jnp.float32) for split in range(splits)] + values
-        highest = functools.reduce(lax.max, exponents)
-        weights = [lax.exp2(lax.sub(exponent, highest)) for exponent in exponents]
-        output = functools.reduce(lax.add, map(jnp.multiply, weights, vectors))
-        attended[batch, row, head] = (output * (1 / functools.reduce(lax.add, weights))).astype(attended.dtype)
+    def of_split(split: int) -> tuple[Array, Array]:
+        return log2_totals[split, batch, kv_head, folded_row], load_vector(
+            outputs.at[split, batch, kv_head, folded_row]
+        )
+
+    def of_key(index: int) -> tuple[Array, Array]:
+        key = recent[batch, row, index]
+        place = lax.select(key >= 0, key, RECENT_TILES * TILE)  # the anchor's value is finite
+        score = lax.select(key >= 0, scores[batch, kv_head, folded_row, place], -jnp.inf)
+        return score, load_vector(scored_values.at[batch, kv_head, place])
+
+    exponents, vectors = zip(*map(of_split, range(splits)), *map(of_key, range(RECENT)), strict=True)
+    highest = functools.reduce(lax.max, exponents)
+    weights = [lax.exp2(lax.sub(exponent, highest)) for exponent in exponents]
+    weighted = [weight * vector.astype(jnp.float32) for weight, vector in zip(weights, vectors, strict=True)]
+    output = functools.reduce(lax.add, weighted) * (1 / functools.reduce(lax.add, weights))
+    attended[batch, row, head] = output.astype(attended.dtype)
 
 
 # Writing a pass's keys and values into the cache, for all layers in one launch.

@@ -22,10 +22,11 @@ from tidar_jax.ops.mosaic.tiles import ROWS, Ref, Scalar, Tile, copyable, launch
 from tidar_jax.ops.tiling import MULTIPROCESSORS, pad_to
 from tidar_jax.ops.xla import Finish, Gate, Heads, Linear, Norm, Quantized, Residual
 
-MOST_ROWS = 512  # beyond these a matmul waits for arithmetic, at which XLA's is better
+MOST_ROWS = 128  # beyond these a matmul waits for arithmetic, at which XLA's is far better
 STEP = 64  # inputs in a stage: the 128 bytes of a swizzled row
 WIDEST = 128
-SHARED_BYTES = 108 * 1024  # half a multiprocessor's, so that two blocks can share one
+_LARGEST_RANK = 64  # of a LoRA that fits in shared memory and registers beside any tile
+SHARED_BYTES = 216 * 1024  # of a multiprocessor's, which two blocks share where there are more blocks than those
 
 
 class Plan(NamedTuple):
@@ -59,6 +60,7 @@ def project(
     *shape, inputs = x.shape
     count, lora, has_splits = x.size // inputs, linear.lora, isinstance(finish, Residual | Heads)
     fits = inputs % STEP == 0 and linear.outputs % (32 if has_splits else 16) == 0 and count <= MOST_ROWS
+    fits &= not lora or lora.up.shape[1] <= _LARGEST_RANK
     if not (fits and _has_kernel(finish)) or isinstance(linear.weight, Quantized):
         return xla.project(x, linear, dtype, norm, finish)
 
@@ -70,9 +72,10 @@ def project(
         gains = pad_to(ROWS, jnp.float32(lora.scale * lora.is_mask.ravel()), axes=(0,))
         adapter = pad_to(rank, down.astype(dtype), axes=(0,)), pad_to(rank, up.astype(dtype), axes=(1,)), gains
     width, is_gated = linear.outputs // plan.parts, plan.parts == 2
+    grid = width // plan.tile, plan.splits, -(-count // ROWS)  # blocks that read the same weights start together
     (y,) = launch(
-        functools.partial(_project, plan=plan),
-        (-(-count // ROWS), width // plan.tile, plan.splits),
+        functools.partial(_project, plan=plan, room=SHARED_BYTES // (1 + (math.prod(grid) > MULTIPROCESSORS))),
+        grid,
         (rows, linear.weight.astype(dtype), linear.bias, adapter),
         (jax.ShapeDtypeStruct((plan.splits, len(rows), width), dtype if is_gated else jnp.float32),),
         reduction_scratch_bytes=0,
@@ -92,8 +95,10 @@ def _has_kernel(finish: Finish | None) -> bool:
     return False
 
 
-def _project(place: Sequence[Scalar], x: Ref, weight: Ref, bias: Ref, adapter: Any, y: Ref, *, plan: Plan) -> None:
-    row_tile, output_tile, split = place
+def _project(
+    place: Sequence[Scalar], x: Ref, weight: Ref, bias: Ref, adapter: Any, y: Ref, *, plan: Plan, room: int
+) -> None:
+    output_tile, split, row_tile = place
     down, up, gains = cast(Any, adapter or (None, None, None))
     count, width = y.shape[1:]
     outputs = [span(part * (width // plan.tile) + output_tile, plan.tile) for part in range(plan.parts)]
@@ -101,7 +106,9 @@ def _project(place: Sequence[Scalar], x: Ref, weight: Ref, bias: Ref, adapter: A
     def multiply(*staged_up: Ref) -> list[Tile]:
         """With a LoRA, its first matrix is one more part of the weight, and its second is applied to this split."""
         sources = [(weight, rows) for rows in outputs] + ([(down, pl.ds(0, down.shape[0]))] if adapter else [])
-        products = _stream(x, row_tile, sources, split, plan.splits)
+        products = _stream(
+            x, row_tile, sources, split, plan.splits, room - sum(2 * math.prod(each.shape) for each in staged_up[:-1])
+        )
         if adapter:
             *buffers, arrived = staged_up
             for rows, buffer in zip(outputs, buffers, strict=True):
@@ -133,12 +140,12 @@ def _project(place: Sequence[Scalar], x: Ref, weight: Ref, bias: Ref, adapter: A
 
 
 def _stream(
-    x: Ref, row_tile: Scalar, sources: Sequence[tuple[Ref, pl.Slice]], split: Scalar, splits: int
+    x: Ref, row_tile: Scalar, sources: Sequence[tuple[Ref, pl.Slice]], split: Scalar, splits: int, room: int
 ) -> list[Tile]:
-    """A tile of `x` times these rows of each source, over one split of the inputs."""
+    """A tile of `x` times these rows of each source, over one split of the inputs, in `room` shared bytes."""
     steps, sizes = x.shape[1] // STEP, [int(rows.size) for _, rows in sources]
     start, stop = (lax.div(steps * edge, splits) for edge in (split, split + 1))
-    stages = min(SHARED_BYTES // (2 * STEP * (ROWS + sum(sizes))), -(-steps // splits))
+    stages = min(max(room // (2 * STEP * (ROWS + sum(sizes))), 2), -(-steps // splits))
     count = min(-(-x.shape[0] // 8) * 8, ROWS)  # a stage's other rows hold anything, and their products are dropped
 
     def run(staged_x: Ref, staged: Sequence[Ref], arrived: Ref, sums: Sequence[Ref]) -> list[Tile]:
@@ -161,12 +168,12 @@ def _stream(
             plgpu.barrier_wait(arrived.at[stage])
             for total, buffer in zip(sums, staged, strict=True):
                 plgpu.wgmma(total, staged_x.at[stage], buffer.at[stage].transpose((1, 0)))
-            plgpu.wgmma_wait(0)
+            plgpu.wgmma_wait(len(sums))  # for the last step's products, whose stage is then free
 
-            @pl.when(step + stages < stop)
+            @pl.when((step > start) & (step - 1 + stages < stop))
             def _refill() -> None:
-                fetch_weights(step + stages)
-                fetch_rows(step + stages)
+                fetch_weights(step - 1 + stages)
+                fetch_rows(step - 1 + stages)
 
         return [total[...] for total in sums]
 
