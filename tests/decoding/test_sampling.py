@@ -14,6 +14,8 @@ import tidar_jax
 from tidar_jax import InputError
 from tidar_jax.config.decoding import GenerationConfig
 from tidar_jax.decoding.state import Sampling
+from tidar_jax.decoding.verification import InUse, Sampler
+from tidar_jax.ops.device import Execution
 
 FIRST = 10  # the tests' vocabularies start here, clear of the EOS ids
 
@@ -127,3 +129,29 @@ def test_float16_survives_scores_and_norms_that_it_cannot_hold(folder):
     tokens = [5, 6, 7, 8, 9]
     np.testing.assert_allclose(tiny.causal_logits(narrow, tokens), tiny.causal_logits(model, tokens), atol=0.05)
     assert len(narrow.generate(tokens, max_new_tokens=2).token_ids) == 2
+
+
+def test_a_shortlist_of_a_large_vocabulary_samples_as_all_of_it_does():
+    settings = [
+        {"temperature": 1.0, "top_k": 64, "top_p": 0.95},
+        {"temperature": 1.0, "top_p": 0.8, "repetition_penalty": 2.0},
+        {"temperature": 3.0, "top_p": 0.9},  # which keeps more than a shortlist
+        {"temperature": 3.0, "top_k": 900, "top_p": 0.3},
+        {"temperature": 9.0, "top_k": 20},
+        {"temperature": 1.0, "min_p": 0.1},
+        {"temperature": 0.0},
+    ] * 16
+    sampling = jax.tree.map(lambda *each: np.stack(each), *(Sampling.create(GenerationConfig(**x)) for x in settings))
+    logits = np.random.default_rng(0).normal(0, 4, (len(settings), 3000)).astype(np.float32)
+    logits[4::7] = logits[4::7].clip(max=3)  # more ties for the best than a shortlist holds
+
+    def sample(platform):
+        def one(its_own, logits, position):
+            sampler = Sampler(its_own, np.uint32([0, 0]), InUse.of(sampling), Execution(platform))
+            return sampler.sample(logits, np.arange(3000) % 2 == 0, position, with_logprob=True)
+
+        return jax.jit(jax.vmap(one))(sampling, logits, np.arange(len(settings)))
+
+    (tokens, logprobs), expected = sample("cpu"), sample("gpu")
+    np.testing.assert_array_equal(tokens, expected[0])
+    np.testing.assert_allclose(logprobs, expected[1], atol=1e-5)

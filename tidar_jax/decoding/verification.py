@@ -22,6 +22,8 @@ from tidar_jax.ops.device import Execution
 Logits = Float[Array, " vocab"]
 Seen = Bool[Array, " vocab"]
 
+_SHORTLIST = 256  # of the best tokens, among which top-k and top-p usually cut
+
 
 class InUse(NamedTuple):
     """Whether any request of the batch needs each of sampling's costly steps. Those that none needs are skipped."""
@@ -60,13 +62,32 @@ class Sampler(NamedTuple):
         def greedy() -> tuple[Array, Array]:
             return self.execution.ops.top_k(self.penalize(logits, seen), 1)[0], jnp.float32(0)
 
+        def draw(restricted: Array, tokens: Array, unsampled: Array) -> tuple[Array, Array]:
+            is_sampled, noisy = self.settings.temperature > 0, restricted + self.gumbel(position, tokens)
+            place = self.execution.ops.top_k(jnp.where(is_sampled, noisy, unsampled), 1)[0]
+            logprob = restricted[place] - jnp.log(jnp.exp(restricted).sum()) if with_logprob else jnp.float32(0)
+            return tokens[place], jnp.where(is_sampled, logprob, 0)
+
+        def from_all() -> tuple[Array, Array]:
+            penalized = self.penalize(logits, seen)
+            return draw(self.restrict(penalized), jnp.arange(len(logits)), penalized)
+
+        def from_shortlist() -> tuple[tuple[Array, Array], Bool[Array, ""]]:
+            """Also whether that is all there was to choose from, which depends on no other request."""
+            penalized, (temperature, top_k, top_p, *_) = self.penalize(logits, seen), self.settings
+            best = penalized[tokens := self.execution.ops.top_k(penalized, _SHORTLIST)]
+            total = jnp.exp((penalized - best[0]) / temperature).sum()
+            restricted = self.restrict(best, jnp.where(top_k > 0, 0, total))
+            cuts = jnp.where(top_k > 0, best[jnp.int32(top_k - 1).clip(0, _SHORTLIST - 1)] > best[-1], top_p < 1)
+            return draw(restricted, tokens, best), (temperature == 0) | (cuts & (restricted[-1] == -jnp.inf))
+
         def sampled() -> tuple[Array, Array]:
-            is_sampled, penalized = self.settings.temperature > 0, self.penalize(logits, seen)
-            restricted = self.restrict(penalized)
-            noisy = restricted + self.gumbel(position, jnp.arange(len(logits)))
-            token = self.execution.ops.top_k(jnp.where(is_sampled, noisy, penalized), 1)[0]
-            logprob = restricted[token] - jnp.log(jnp.exp(restricted).sum()) if with_logprob else jnp.float32(0)
-            return token, jnp.where(is_sampled, logprob, 0)
+            if self.execution.on_accelerator or len(logits) < 8 * _SHORTLIST:
+                return from_all()
+            nothing = (jnp.int32(0), jnp.float32(0)), jnp.array(False)
+            tried = jax.lax.cond(self.in_use.top_k | self.in_use.top_p, from_shortlist, lambda: nothing)
+            # A loop and not a branch, so that a batch skips it unless some request needs it.
+            return jax.lax.while_loop(lambda so_far: ~so_far[1], lambda _: (from_all(), jnp.array(True)), tried)[0]
 
         return jax.lax.cond(self.in_use.noise, sampled, greedy)
 
@@ -85,8 +106,11 @@ class Sampler(NamedTuple):
         penalty = self.settings.repetition_penalty
         return jnp.where(seen, jnp.where(logits < 0, logits * penalty, logits / penalty), logits)
 
-    def restrict(self, logits: Logits) -> Logits:
-        """Temperature, top-k, top-p and min-p, in transformers' order."""
+    def restrict(self, logits: Logits, total: ArrayLike = 0) -> Logits:
+        """Temperature, top-k, top-p and min-p, in transformers' order.
+
+        `total` is the mass that top-p takes its share of, beside the best token's one, if `logits` lack some of it.
+        """
         temperature, top_k, top_p, min_p, *_ = self.settings
 
         def by_count(logits: Logits) -> Logits:
@@ -94,7 +118,9 @@ class Sampler(NamedTuple):
 
         def by_mass(logits: Logits) -> Logits:
             weights = jnp.exp(logits)
-            return self._keep_best(logits, weights, jnp.where(top_p < 1, top_p * weights.sum(), jnp.inf))
+            return self._keep_best(
+                logits, weights, jnp.where(top_p < 1, top_p * jnp.maximum(weights.sum(), total), jnp.inf)
+            )
 
         logits = (logits - logits.max()) / temperature
         for is_used, keep in (self.in_use.top_k, by_count), (self.in_use.top_p, by_mass):
