@@ -9,6 +9,7 @@ from benchmarks.gpu_stages.bench import Bench, allow_triton_3_6
 
 
 def kernel(bench: Bench, name: str) -> None:
+    os.environ.setdefault("XLA_FLAGS", "--xla_gpu_autotune_level=0")  # tuning the references takes ten times the checks
     bench.start_jax()
     allow_triton_3_6()
 

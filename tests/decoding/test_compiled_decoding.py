@@ -53,6 +53,7 @@ def test_the_8b_loop_on_xla():
     assert plain.launches(min) <= 750 and drafted.launches(max) <= 1600
     assert memory.alias_size_in_bytes >= QWEN3_8B.layers * 2 * 8 * 32768 * 128 * 2
     assert memory.temp_size_in_bytes < 600e6
+    assert made_anew(text, (8, 32768, 128), (8, 32, 1024, 128), (4096, 24576 + 16), (4096 + 16, 12288)) == []
     assert max(map(int, re.findall(r"(\d+)\]\S* sort\(", text))) < QWEN3_8B.vocab_size / 16
     assert_a_pass_is_one_graph(program)
 
