@@ -77,8 +77,12 @@ def test_the_cpu_kernels_give_the_references_ids(base, kernels, how):
     "how",
     [
         {"rows": 5},
-        *SLOW_METHODS,
-        *(pytest.param(how, marks=pytest.mark.slow) for how in [{"rows": 37, "batch_size": 3}, {"method": "ar"}]),
+        *(pytest.param({"method": name}, marks=pytest.mark.slow) for name in ("ar", "tidar", "unanchored")),
+        pytest.param({"rows": 37, "batch_size": 3}, marks=pytest.mark.slow),
+        *(
+            pytest.param({"method": name}, marks=pytest.mark.exhaustive)
+            for name in ("anchor_bss", "anchor_lw", "adaptive")
+        ),
     ],
     ids=str,
 )

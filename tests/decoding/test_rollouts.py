@@ -81,7 +81,7 @@ def test_the_command_has_the_same_flags(folder, base, capsys):
     flags = ["--dtype=float32", "--attention=xla", "--json", "--prompt=hello", "--n=2", "--batch_size=1", "--logprobs"]
     assert main(["decode", f"--model={folder}", *flags, *(f"--{name}={value}" for name, value in SAMPLED.items())]) == 0
     lines = [json.loads(line) for line in capsys.readouterr().out.splitlines()]
-    expected = base.generate("hello", method="ar", n=2, batch_size=1, **SAMPLED)
+    expected = base.generate("hello", n=2, batch_size=1, **SAMPLED)
     assert [line["logprobs"] for line in lines] == [result.logprobs for result in expected]
 
 

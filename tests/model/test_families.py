@@ -1,5 +1,6 @@
 """Each family with sliding windows, from its folder through training, rollouts and batches to an export."""
 
+import itertools
 import json
 
 import jax
@@ -13,17 +14,24 @@ from tests.decoding.test_rollouts import PADDED, assert_logprobs, rollouts
 TOKENS = list(range(3, 40))
 
 
-@pytest.fixture(
-    params=[
-        pytest.param("gemma4", marks=pytest.mark.slow),
-        *(pytest.param(family, marks=pytest.mark.exhaustive) for family in ("gemma3", "mistral")),
-    ]
-)
+IN_CI, TOO_LONG = pytest.mark.slow, pytest.mark.exhaustive
+FAMILIES = [pytest.param(family, marks=IN_CI if family == "gemma4" else TOO_LONG) for family in tiny.WINDOWED]
+each_family = pytest.mark.parametrize("windowed", FAMILIES, indirect=True)
+
+
+@pytest.fixture
 def windowed(request, tmp_path):
     return tiny.write_model(tmp_path / "base", **tiny.WINDOWED[request.param])
 
 
-@pytest.mark.parametrize("recipe", ["adapter", pytest.param("full", marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize(
+    ("windowed", "recipe"),
+    [
+        pytest.param(*case, marks=IN_CI if case == ("gemma4", "adapter") else TOO_LONG)
+        for case in itertools.product(tiny.WINDOWED, ["adapter", "full"])
+    ],
+    indirect=["windowed"],
+)
 def test_a_run_learns_exports_and_drafts(windowed, tmp_path, recipe):
     (tmp_path / "text.jsonl").write_text((json.dumps({"text": "the quick brown fox jumps"}) + "\n") * 64)
     run = tidar_jax.train(
@@ -49,6 +57,7 @@ def test_a_run_learns_exports_and_drafts(windowed, tmp_path, recipe):
     assert plain.token_ids == drafted.token_ids
 
 
+@each_family
 def test_a_batch_of_rollouts_has_the_trainers_logprobs(windowed):
     model = tidar_jax.load(windowed, dtype="float32", attention="xla")
     result = rollouts(model, model.weights(), method="ar")
@@ -57,6 +66,7 @@ def test_a_batch_of_rollouts_has_the_trainers_logprobs(windowed):
         assert_logprobs(model, prompt[prompt > 0], tokens[:length], raw[:length], sampled[:length])
 
 
+@each_family
 def test_requests_that_join_and_share_a_prefix_get_their_own_ids(windowed):
     model, prompts = tidar_jax.load(windowed), [TOKENS, TOKENS[:30], TOKENS[5:]]
     engine, ended = model.engine(128, batch_size=2, prefix=model.prefix_cache(10**7), max_new_tokens=20), {}

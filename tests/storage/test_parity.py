@@ -83,7 +83,7 @@ def test_logits_and_greedy_ids(torch, transformers, tmp_path, name):
     theirs = save_theirs(torch, transformers, tmp_path, SHAPES[name])
     ours, tokens = tidar_jax.load(tmp_path, dtype="float32"), list(range(3, 50))
     np.testing.assert_allclose(tiny.causal_logits(ours, tokens), theirs(torch.tensor([tokens])).logits[0], atol=1e-4)
-    ids = ours.generate(tokens, max_new_tokens=12).token_ids
+    ids = ours.generate(tokens, max_new_tokens=12, method="ar").token_ids
     assert theirs(torch.tensor([tokens + ids])).logits[0, len(tokens) - 1 : -1, : tiny.VOCAB].argmax(-1).tolist() == ids
 
 

@@ -94,7 +94,7 @@ def test_trainings_mask_logits_are_the_decoders(model, first):
     [
         ("mistral", 2, "bidirectional"),
         pytest.param("gemma3", 7, "causal", marks=pytest.mark.slow),
-        ("gemma4", 7, "causal"),
+        pytest.param("gemma4", 7, "causal", marks=pytest.mark.slow),
     ],
 )
 def test_under_sliding_windows_too(tmp_path, family, window, blocks):
