@@ -4,8 +4,10 @@ import dataclasses
 import importlib.util
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import jax
+import numpy as np
 import pytest
 import tiny
 from matplotlib.image import imread
@@ -16,6 +18,8 @@ from tests.config.test_parsing import nested_aliases
 from tidar_jax import InputError
 from tidar_jax.cli.main import main
 from tidar_jax.config.decoding import PRESETS, TaskSettings
+from tidar_jax.evaluation.acceptance import acceptance_by_position, interval
+from tidar_jax.evaluation.comparison import DRAFTERS
 from tidar_jax.evaluation.latency import cheap_rows
 from tidar_jax.text.tokenizer import Tokenizer
 
@@ -39,9 +43,16 @@ def test_compare_reports_what_the_passes_did(tidar, model, tmp_path):
     (tmp_path / "p.jsonl").write_text('{"prompt": "one"}\n{"prompt": "two"}\n')
     off = [f"--{name}=[]" for name in ("row_budgets", "betas", "temperatures", "batch_sizes")]
     flags = ["compare", "--prompts", tmp_path / "p.jsonl", "--output_dir", tmp_path, "--max_new_tokens=30", *off]
-    status, out, _ = tidar(*flags, "--methods=[anchor_lw]", "--block_sizes=[4, 8]", "--repeats=2")
+    chosen = "--methods=[anchor_lw]", "--block_sizes=[4, 8]", "--drafts=[head+lookup]", "--repeats=2"
+    status, out, err = tidar(*flags, *chosen)
     groups = json.loads((tmp_path / "report.json").read_text())["groups"]
-    assert status == 0 and list(groups) == ["prompts", "adversarial", "block_sizes"] and len(groups["block_sizes"]) == 1
+    assert status == 0 and list(groups) == ["prompts", "drafts", "adversarial", "block_sizes"]
+    assert len(groups["block_sizes"]) == 1 and "This will take about" in err
+    assert [case["name"] for case in groups["prompts"] + groups["drafts"]] == [
+        "ar",
+        "anchor_lw+head+lookup",
+        "head+lookup",
+    ]
 
     results = model.generate(["one", "two"], method="anchor_lw", max_new_tokens=30, batch_size=1)
     committed = [count for result in results for count in result.tokens_per_pass]
@@ -50,11 +61,36 @@ def test_compare_reports_what_the_passes_did(tidar, model, tmp_path):
     assert drafted["tokens_per_forward"] == sum(committed) / len(committed)
     assert drafted["passes_by_tokens"] == [committed.count(n) for n in range(max(committed) + 1)]
     assert (drafted["rows_per_pass"], drafted["same_as_ar"], len(drafted["tokens_per_second"])) == (K * K, 2, 2)
+    assert drafted["by_prompt"]["forwards"] == [result.forwards for result in results]
+    assert drafted["tokens_per_forward_interval"] == sorted(len(each.token_ids) / each.forwards for each in results)
     assert drafted["peak_bytes"] > plain["peak_bytes"] and plain["gap_seconds"]["p99"] > plain["gap_seconds"]["p50"]
     assert groups["adversarial"][1]["same_as_ar"] == groups["adversarial"][1]["prompts"]
     assert (tmp_path / "report.md").read_text() in out
     assert all(imread(tmp_path / name).std() > 0.05 for name in ("methods.png", "sweeps.png"))
     assert "holds earlier results" in tidar(*flags)[2]
+
+
+def test_acceptance_is_counted_among_the_passes_that_got_so_far():
+    answers = [SimpleNamespace(tokens_per_pass=counts) for counts in ([1, 3, 2, 9], [1, 1, 4, 1])]
+    assert acceptance_by_position(answers) == [3 / 6, 2 / 3, 1 / 2]
+    assert acceptance_by_position([SimpleNamespace(tokens_per_pass=[1])]) == []
+
+
+def test_an_interval_covers_the_true_ratio_nineteen_times_in_twenty():
+    random = np.random.default_rng(0)
+    bounds = np.array([interval(random.normal(60, 10, 48), np.full(48, 30)) for _ in range(100)])
+    assert 88 <= ((bounds[:, 0] < 2) & (bounds[:, 1] > 2)).sum() <= 99
+
+
+@pytest.mark.slow
+def test_each_source_of_drafts_can_be_left_out(model):
+    cycle = list(range(10, 30))
+    reciting = tiny.masks_like(tiny.reciting(model, cycle), 5)  # whose masks are always wrong
+
+    def passes(drafts):
+        return reciting.generate([*cycle, 10], drafter=DRAFTERS[drafts], rows=8, max_new_tokens=18).forwards
+
+    assert passes("masks+head") == 18 > passes("head+lookup")
 
 
 def test_profile_times_each_size_at_each_context(tidar, tmp_path):

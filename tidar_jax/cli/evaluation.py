@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib.util
+import sys
 from collections.abc import Sequence
 
 from tidar_jax.cli.console import (
@@ -34,10 +35,13 @@ def compare_command(arguments: Sequence[str], prog: str | None) -> None:
     output = Output("compare", flags.output_dir, ["report.json", "report.md", "methods.png", "sweeps.png"])
 
     from tidar_jax.evaluation import report
-    from tidar_jax.evaluation.comparison import compare
+    from tidar_jax.evaluation.comparison import compare, expected_seconds
 
     model = load_model(flags)
     encoded = [model.encode(prompt, raw=generation.raw) for prompt in prompts]
+    with waiting("Timing a first answer"):
+        minutes = expected_seconds(model, encoded, generation, config) / 60
+    print(f"This will take about {max(round(minutes), 1)} min.", file=sys.stderr)
     groups = compare(model, encoded, generation, config, tracked)
     setting = describe_setting(flags, model)
     text = f"# Decoding methods on {setting}\n\n{report.tables(groups)}\n"
@@ -59,7 +63,7 @@ def _compare_parser(prog: str | None) -> Parser:
     add("--raw", action="store_true", help="Do not apply the chat template.")
     parser.add_class_arguments(ComparisonConfig)
     add_generation_flags(parser, skip=_VARIED)
-    parser.set_defaults(max_new_tokens=128, seed=0)  # so that a report can be repeated
+    parser.set_defaults(max_new_tokens=64, seed=0)  # so that a report can be repeated
     return parser
 
 

@@ -130,12 +130,16 @@ class Rule:
         require_range("rule.threshold", self.threshold, 0, 1)
 
 
+Drafts = Literal["masks", "masks+head", "masks+head+lookup", "head+lookup", "lookup"]
+
+
 @dataclass(frozen=True)
 class ComparisonConfig:
     """What to compare. An empty list turns a sweep off.
 
     Args:
         methods: Those to set beside ar.
+        drafts: Where drafts come from. Each is run by adaptive at a fixed budget, to show what each part adds.
         repeats: How many times each case is timed.
         adversarial: Also run the methods on the built-in adversarial prompts, at temperature 1.
         sweep_prompts: How many of the first prompts the sweeps use.
@@ -147,7 +151,8 @@ class ComparisonConfig:
     """
 
     methods: tuple[Method, ...] = tuple(method for method in get_args(Method) if method != "ar")
-    repeats: int = 3
+    drafts: tuple[Drafts, ...] = get_args(Drafts)
+    repeats: int = 1
     adversarial: bool = True
     sweep_prompts: int = 4
     block_sizes: tuple[int, ...] = (2, 4, 8, 16)

@@ -174,10 +174,12 @@ class MaskDrafter(BeamDrafter):
     Attributes:
         uses_head: The draft head rescores each mask's candidates, and adds those of prompt lookup.
         is_chain: A beam of one, which is the paper's draft.
+        uses_lookup: If not, the head sees no matches.
     """
 
     uses_head: bool = True
     is_chain: bool = False
+    uses_lookup: bool = True
     reads_masks: ClassVar[bool] = True
 
     def deepest(self, context: DraftContext) -> int:
@@ -186,7 +188,9 @@ class MaskDrafter(BeamDrafter):
     def prepare(self, context: DraftContext, slots: Int[Array, " slots"]) -> Proposal | Prepared:
         """The best tokens of the masks that lie `slots` places after the anchor."""
         model, block, sampler = context.model, context.block, context.sampler
-        rows, present = block.rows[slots], (slots < len(block.rows)) & block.present[slots]
+        rows, present = (
+            jnp.append(x, jnp.zeros(1, x.dtype))[slots] for x in (block.rows, block.present)
+        )  # none past it
         logits = sampler.penalize(block.logits[rows], context.seen)
         if not self.uses_head:
             logits = jax.vmap(sampler.perturb, (0, None, 0))(
@@ -203,9 +207,15 @@ class MaskDrafter(BeamDrafter):
         if not self.uses_head or (head := model.draft_head()) is None:
             probs = prepared.present[:, None] * jax.nn.softmax(prepared.logits)
             return prepared.tokens.repeat(len(recent), 0), probs.repeat(len(recent), 0)
-        matches = prompt_lookup(context.tokens, recent, 0, context.length + 1)
+        matches = prompt_lookup(context.tokens, recent, 0, context.length + 1 if self.uses_lookup else 0)
         tokens, scores = head.score(params["drafter"]["head"], prepared, recent, matches, model.output_weights(params))
         return tokens, _chances(context, slot, tokens, scores)
+
+
+class HeadDrafter(MaskDrafter):
+    """The draft head with prompt lookup, in passes that have no masks: for telling what the masks add."""
+
+    reads_masks: ClassVar[bool] = False
 
 
 class Successors(NamedTuple):
@@ -217,7 +227,7 @@ class Successors(NamedTuple):
 
 @dataclass(frozen=True)
 class LookupDrafter(BeamDrafter):
-    """Needs no training. It joins prompt lookup with token recycling (Luo et al., 2024), which keeps `Successors`."""
+    """Needs no training. It joins prompt lookup with token recycling, which keeps `Successors`."""
 
     tokens_per_doubling: ClassVar[float] = 0.25
 

@@ -248,5 +248,10 @@ def named_method(config: GenerationConfig, masks: DrafterConfig | None, drafts_w
     return Adaptive(budgets, size, int(masks.drop_first > 0), masks.block_attention == "causal")
 
 
+def fixed_rows(masks: DrafterConfig | None) -> int:
+    """For judging a drafter on any device. `adaptive`'s own choices follow the clock, and would hide its progress."""
+    return max(8, 2 + masks.block_size if masks and masks.block_attention != "causal" else 0)
+
+
 def _nothing_drafted(state: State) -> Bool[Array, ""]:
     return (state.draft.anchor_only | ~state.running).all()

@@ -1,6 +1,7 @@
 """A comparison's figures as tables and plots."""
 
 import contextlib
+import itertools
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -61,6 +62,8 @@ Groups = dict[str, list[Figures]]
 
 _INSIDE: Any = {"fmt": "%.2f", "label_type": "center", "color": "white"}
 _TITLES = {"prompts": "Given prompts", "adversarial": "Adversarial prompts, temperature 1"}
+_TITLES["drafts"] = "adaptive at a fixed budget, by where its drafts come from"
+_POSITIONS = "1st accepted", "2nd", "3rd", "4th", "5th", "6th"
 
 
 def tables(groups: Groups) -> str:
@@ -70,22 +73,34 @@ def tables(groups: Groups) -> str:
 def _sections(groups: Groups) -> Iterator[str]:
     for name, cases in groups.items():
         if name in SWEEPS:
-            option, method = SWEEPS[name]
-            yield f"## {method} by {option}"
+            option, _ = SWEEPS[name]
+            yield f"## {cases[0]['name']} by {option}"
             yield table([{option: case["options"][option], **_speed(case)} for case in cases])
         else:
             yield f"## {_TITLES[name]}"
-            yield table([{"Method": case["options"]["method"], **_speed(case)} for case in cases])
-            yield table([{"Method": case["options"]["method"], **_steadiness(case)} for case in cases])
+            views = (_speed, _positions, _steadiness) if name in PROMPT_SETS else (_speed, _positions)
+            yield from (table([{"Method": case["name"], **view(case)} for case in cases]) for view in views)
+
+
+def _with_interval(case: Figures, name: str) -> str:
+    bounds = case[f"{name}_interval"]
+    return f"{case[name]:.2f}" + (" ({:.2f}-{:.2f})".format(*bounds) if bounds else "")
+
+
+def _positions(case: Figures) -> dict[str, Any]:
+    """Past the list's end no token was accepted, or none was reached."""
+    shares = [f"{share:.0%}" for share in [*case["acceptance_by_position"], 0]]
+    return dict(itertools.zip_longest(_POSITIONS, shares[: len(_POSITIONS)]))
 
 
 def _speed(case: Figures) -> dict[str, Any]:
     speeds = case["tokens_per_second"]
     return {
         "Rows": f"{case['rows_per_pass']:.1f}",
-        "T/NFE": case["tokens_per_forward"],
-        "Tokens/s (range)": f"{statistics.median(speeds):.1f} ({min(speeds):.1f}-{max(speeds):.1f})",
-        "Speed-up": case["speed_up"],
+        "T/NFE": _with_interval(case, "tokens_per_forward"),
+        "Tokens/s (range)": f"{statistics.median(speeds):.1f}"
+        + f" ({min(speeds):.1f}-{max(speeds):.1f})" * (len(speeds) > 1),
+        "Speed-up": _with_interval(case, "speed_up"),
         "Peak MB": round(case["peak_bytes"] / 1e6),
         "Same as ar": f"{case['same_as_ar']} of {case['prompts']}",
     }
@@ -105,12 +120,14 @@ def plot_methods(groups: Groups, path: Path) -> None:
     with panels(path, len(sets), 4, sharex="col") as rows:
         for name, (per_pass, speed, waits, lengths) in zip(sets, rows, strict=True):
             cases = groups[name]
-            methods = [case["options"]["method"] for case in cases]
+            methods = [case["name"] for case in cases]
             per_pass.set_ylabel(_TITLES[name], weight="bold")
             _bars(per_pass, "Tokens a pass (T/NFE)", methods, [[case["tokens_per_forward"]] for case in cases], "%.2f")
             _bars(speed, "Tokens/s, with range", methods, [case["tokens_per_second"] for case in cases], "%.0f")
             _gaps(waits, methods, cases)
-            _lengths(lengths, methods, cases)
+            _lengths(lengths, cases)
+            for axes in speed, waits:  # the first panel names the lines and the colours
+                axes.tick_params(labelleft=False)
 
 
 def _bars(axes: Axes, title: str, methods: list[str], samples: list[list[float]], style: str) -> None:
@@ -126,22 +143,17 @@ def _gaps(axes: Axes, methods: list[str], cases: list[Figures]) -> None:
     for rank, marker in (("p50", "o"), ("p95", "s"), ("p99", "x")):
         gaps = [1e3 * case.get("gap_seconds", {}).get(rank, np.nan) for case in cases]
         axes.plot(gaps, methods, marker, color="0.25", fillstyle="none", label=rank)
-    axes.set(title="Milliseconds between tokens", ylim=(len(methods) - 0.4, -1.4))
-    axes.legend(ncols=3, loc="upper center", columnspacing=0.8, handletextpad=0.1)
+    axes.set(title="Milliseconds between tokens", ylim=(len(methods) - 0.3, -0.7))
+    axes.legend(loc="best", handletextpad=0.1)
 
 
-def _lengths(axes: Axes, methods: list[str], cases: list[Figures]) -> None:
+def _lengths(axes: Axes, cases: list[Figures]) -> None:
     width = 0.8 / max(len(cases) - 1, 1)
-    for index, (method, case) in enumerate(zip(methods[1:], cases[1:], strict=True)):
+    for index, case in enumerate(cases[1:]):
         counts = np.array(case["passes_by_tokens"] + [0] * 7)
         shares = 100 * np.append(counts[1:6], counts[6:].sum()) / counts.sum()
-        axes.bar(
-            np.arange(6) - 0.4 + width * index, shares, width, align="edge", color=COLOURS[index + 1], label=method
-        )
+        axes.bar(np.arange(6) - 0.4 + width * index, shares, width, align="edge", color=COLOURS[index + 1])
     axes.set(title="Passes by tokens committed, %", xticks=range(6), xticklabels=[*"12345", "6+"])
-    axes.margins(y=0.2)
-    if len(cases) > 1:
-        axes.legend()
 
 
 def plot_sweeps(groups: Groups, path: Path) -> None:
@@ -152,9 +164,9 @@ def plot_sweeps(groups: Groups, path: Path) -> None:
         upper[0].set_ylabel("T/NFE")
         lower[0].set_ylabel("Speed-up over ar")
         for name, per_pass, speed in zip(swept, upper, lower, strict=True):
-            (option, method), cases = SWEEPS[name], groups[name]
+            (option, _), cases = SWEEPS[name], groups[name]
             values = [f"{case['options'][option]:g}" for case in cases]
-            per_pass.set_title(f"{method} by {option}")
+            per_pass.set_title(f"{cases[0]['name']}\nby {option}")
             speed.set_xlabel(option)
             for axes, key in ((per_pass, "tokens_per_forward"), (speed, "speed_up")):
                 axes.bar_label(axes.bar(values, [case[key] for case in cases], 0.75, color=COLOURS[1]), **_INSIDE)

@@ -20,6 +20,7 @@ from tidar_jax.config.parsing import train_config
 from tidar_jax.config.training import EvaluationConfig, TrainConfig
 from tidar_jax.data.dataset import Corpus, open_corpus
 from tidar_jax.data.store import undone_if_refused
+from tidar_jax.decoding.methods import fixed_rows
 from tidar_jax.decoding.requests import Result, tokens_per_forward, tokens_per_second
 from tidar_jax.model.transformer import Transformer
 from tidar_jax.model.weights import Params, into_stacks, out_of_stacks, release, unstack_layers
@@ -59,8 +60,6 @@ from tidar_jax.training.setup import (
     transformer_for,
 )
 from tidar_jax.training.trainer import Loss, Recipe, Trainer
-
-_JUDGED_ROWS = 8  # on every device, so that runs can be compared
 
 
 def train(config: TrainConfig | Mapping[str, Any] | str | PathLike[str], loss: Loss | None = None) -> Path:
@@ -230,7 +229,7 @@ class Run:
 
     def _tokens_per_pass(self, params: Params) -> float:
         model = Model.of(dataclasses.replace(self._bundle, params=params), self._execution).on_cpu_kernels()
-        prompts, rows = self._corpus.held_out_prompts(), fixed_rows(model)
+        prompts, rows = self._corpus.held_out_prompts(), fixed_rows(model.transformer.drafter)
         return tokens_per_forward(decode_held_out(model, prompts, self._config.evaluation, rows=rows))
 
 
@@ -241,12 +240,6 @@ def decode_held_out(
     model: Model, prompts: Sequence[list[int]], config: EvaluationConfig, **options: Any
 ) -> list[Result]:
     return model.generate(prompts[: config.prompts], max_new_tokens=config.new_tokens, batch_size=1, **options)
-
-
-def fixed_rows(model: Model) -> int:
-    """One budget for every pass. `adaptive`'s own choices follow the clock, and would hide a drafter's progress."""
-    drafter = model.transformer.drafter
-    return max(_JUDGED_ROWS, 2 + drafter.block_size if drafter and drafter.block_attention != "causal" else 0)
 
 
 def comparison(model: Model, prompts: Sequence[list[int]], config: EvaluationConfig) -> str:
