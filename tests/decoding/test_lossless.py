@@ -62,7 +62,7 @@ def test_own_drafts_give_the_base_models_ids(base, model, how):
     assert saved > 0
 
 
-@pytest.mark.parametrize("how", [{"method": "ar"}, {"batch_size": 3}, *SLOW_METHODS], ids=str)
+@pytest.mark.parametrize("how", [{"method": "ar"}, pytest.param({"batch_size": 3}, marks=pytest.mark.slow), *SLOW_METHODS], ids=str)
 def test_the_cpu_kernels_give_the_references_ids(base, kernels, how):
     for seed in range(12):
         (prompt, options), other = random_case(seed), random_case(seed + 1)[0]

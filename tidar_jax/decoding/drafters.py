@@ -188,9 +188,8 @@ class MaskDrafter(BeamDrafter):
     def prepare(self, context: DraftContext, slots: Int[Array, " slots"]) -> Proposal | Prepared:
         """The best tokens of the masks that lie `slots` places after the anchor."""
         model, block, sampler = context.model, context.block, context.sampler
-        rows, present = (
-            jnp.append(x, jnp.zeros(1, x.dtype))[slots] for x in (block.rows, block.present)
-        )  # none past it
+        # A slot past the block's end, or of a pass with no masks, is clamped to the absent one that is added here.
+        rows, present = (jnp.append(x, jnp.zeros(1, x.dtype))[slots] for x in (block.rows, block.present))
         logits = sampler.penalize(block.logits[rows], context.seen)
         if not self.uses_head:
             logits = jax.vmap(sampler.perturb, (0, None, 0))(
