@@ -62,7 +62,9 @@ def test_own_drafts_give_the_base_models_ids(base, model, how):
     assert saved > 0
 
 
-@pytest.mark.parametrize("how", [{"method": "ar"}, pytest.param({"batch_size": 3}, marks=pytest.mark.slow), *SLOW_METHODS], ids=str)
+@pytest.mark.parametrize(
+    "how", [{"method": "ar"}, pytest.param({"batch_size": 3}, marks=pytest.mark.slow), *SLOW_METHODS], ids=str
+)
 def test_the_cpu_kernels_give_the_references_ids(base, kernels, how):
     for seed in range(12):
         (prompt, options), other = random_case(seed), random_case(seed + 1)[0]
@@ -162,7 +164,9 @@ def test_rows_of_a_batch_do_not_drift(model, force_drafts):
     assert [max(result.tokens_per_pass) for result in together] == [K, 1, 1]
 
 
-@pytest.mark.parametrize("method", ["anchor_lw", "unanchored", "adaptive"])
+@pytest.mark.parametrize(
+    "method", [*(pytest.param(name, marks=pytest.mark.slow) for name in ("anchor_lw", "unanchored")), "adaptive"]
+)
 def test_waiting_prompts_take_over_finished_rows(base, model, method):
     prompts = [[4, 5, 6, *random_case(seed)[0]] for seed in range(10)] + [[4, 5], [4], [4, 5, 6, 7]]
     options = {"max_new_tokens": 25, "temperature": 1.5, "stop": "e"}

@@ -128,7 +128,7 @@ def test_float16_survives_scores_and_norms_that_it_cannot_hold(folder):
     narrow = dataclasses.replace(model, transformer=model.transformer.clone(execution=execution))
     tokens = [5, 6, 7, 8, 9]
     np.testing.assert_allclose(tiny.causal_logits(narrow, tokens), tiny.causal_logits(model, tokens), atol=0.05)
-    assert len(narrow.generate(tokens, max_new_tokens=2).token_ids) == 2
+    assert len(narrow.generate(tokens, max_new_tokens=2, method="ar").token_ids) == 2
 
 
 def test_a_shortlist_of_a_large_vocabulary_samples_as_all_of_it_does():

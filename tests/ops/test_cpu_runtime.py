@@ -147,6 +147,6 @@ def test_xla_decodes_in_float32_and_says_so_once_if_the_kernels_fail(
     assert [fault in record.getMessage() for record in caplog.records] == [True]
     assert models[1].transformer.execution == base.transformer.execution
     assert (
-        models[1].generate([5, 6], max_new_tokens=9).token_ids
+        models[1].generate([5, 6], method="ar", max_new_tokens=9).token_ids
         == base.generate([5, 6], method="ar", max_new_tokens=9).token_ids
     )
