@@ -61,8 +61,11 @@ Figures = dict[str, Any]
 Groups = dict[str, list[Figures]]
 
 _INSIDE: Any = {"fmt": "%.2f", "label_type": "center", "color": "white"}
-_TITLES = {"prompts": "Given prompts", "adversarial": "Adversarial prompts, temperature 1"}
-_TITLES["drafts"] = "adaptive at a fixed budget, by where its drafts come from"
+_TITLES = {
+    "prompts": "Given prompts",
+    "adversarial": "Adversarial prompts, temperature 1",
+    "drafts": "adaptive at a fixed budget, by where its drafts come from",
+}
 _POSITIONS = "1st accepted", "2nd", "3rd", "4th", "5th", "6th"
 
 

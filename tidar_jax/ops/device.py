@@ -34,17 +34,7 @@ from tidar_jax.ops.attention import (
 from tidar_jax.ops.compilation_cache import kept_compilations
 from tidar_jax.ops.sharding import has_mesh, on_each_device
 from tidar_jax.ops.tiling import HEAD_DIMS
-from tidar_jax.ops.xla import (
-    Finish,
-    Gate,
-    Heads,
-    Linear,
-    LoRA,
-    Matrix,
-    Norm,
-    Residual,
-    Rotation,
-)
+from tidar_jax.ops.xla import Finish, Gate, Heads, Linear, LoRA, Matrix, Norm, Residual, Rotation
 
 Kernel = Literal["xla", "cpu", "mosaic", "hopper", "turing", "triton"]
 

@@ -80,8 +80,9 @@ def attach(source: Path, header: dict[str, Any], weights: Params, dtype: str | N
 
 def with_drafter(bundle: Bundle, saved: SavedDrafter) -> Bundle:
     drafter, weights = drafter_config(saved.header["drafter"]), saved.weights
-    wanted = jax.eval_shape(unstack_layers, {"drafter": plain_shapes(bundle.config, drafter)["drafter"]})
-    shapes = {name: x.shape for name, x in flatten_dict(wanted["drafter"]).items()}
+    wanted = plain_shapes(bundle.config, drafter)["drafter"]
+    views = jax.tree.map(lambda x: np.broadcast_to(0, x.shape), wanted)  # which unstack with no tracing and no memory
+    shapes = {name: x.shape for name, x in flatten_dict(unstack_layers({"drafter": views})["drafter"]).items()}
     fits = shapes == {name: np.shape(x) for name, x in flatten_dict(weights).items()}
     require(fits, f"the tensors in {saved.source} do not fit its settings and its model's shape")
     params = {**bundle.params, "drafter": weights}

@@ -26,6 +26,7 @@ class Gemma3(Llama):
     model_type = "gemma3_text"
     architecture = "Gemma3ForCausalLM"
     norm_offset = 1
+    has_windows = True
     # The published multimodal configs leave most of these out.
     defaults: ClassVar[Mapping[str, Any]] = {
         "vocab_size": 262_208,
@@ -99,9 +100,6 @@ class Gemma3(Llama):
             "query_pre_attn_scalar": int(config.score_dim or config.head_dim),
             "final_logit_softcapping": float(config.logit_cap) or None,
         }
-
-    def context_limit(self, fields: Fields) -> None:
-        return None
 
     def layer_map(self, config: ModelConfig, layer: LayerConfig) -> dict[str, Shapes]:
         return super().layer_map(config, layer) | norms(

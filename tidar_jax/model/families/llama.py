@@ -22,6 +22,7 @@ class Llama:
         renamed: Patterns in the names of tensors, with what Llama has in their place.
         unused: Patterns of the tensors that are left out.
         norm_offset: What is added to a norm's stored weight to give its scale.
+        has_windows: Whether `parts` reads a sliding window.
     """
 
     model_type: ClassVar[str] = "llama"
@@ -30,6 +31,7 @@ class Llama:
     renamed: ClassVar[Mapping[str, str]] = {}
     unused: ClassVar[tuple[str, ...]] = (r"rotary_emb\.inv_freq$",)  # old checkpoints store RoPE's frequencies
     norm_offset: ClassVar[int] = 0
+    has_windows: ClassVar[bool] = False
 
     def language_model(self, fields: Fields) -> Fields:
         """The config of the part that reads and writes text."""
@@ -50,8 +52,10 @@ class Llama:
 
     def context_limit(self, fields: Fields) -> int | None:
         """Past a window that the family does not have, transformers' forward pass and its cache disagree."""
+        if self.has_windows:
+            return None
         if "layer_types" in fields or "use_sliding_window" in fields:
-            slides = "window" in sliding_window(1, layer_types(fields))
+            slides = SLIDING in layer_types(fields)
             require(not slides, f"a sliding window is switched on, and model_type {self.model_type} has none")
             return None
         return fields.get("sliding_window")

@@ -11,6 +11,7 @@ from tidar_jax.model.families.llama import FULL, SLIDING, Fields, Llama, Multimo
 class Mistral(Llama):
     model_type = "mistral"
     architecture = "MistralForCausalLM"
+    has_windows = True
     defaults: ClassVar[Mapping[str, Any]] = {"sliding_window": 4096}
 
     def parts(self, fields: Fields) -> Fields:
@@ -21,9 +22,6 @@ class Mistral(Llama):
 
     def written(self, config: ModelConfig, fields: Fields) -> Fields:
         return fields | {"sliding_window": config.window or None}
-
-    def context_limit(self, fields: Fields) -> None:
-        return None
 
 
 class Ministral3(Mistral):

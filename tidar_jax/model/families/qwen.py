@@ -10,6 +10,7 @@ from tidar_jax.model.families.llama import Fields, Llama, layer_types, sliding_w
 class Qwen2(Llama):
     model_type = "qwen2"
     architecture = "Qwen2ForCausalLM"
+    has_windows = True
     defaults: ClassVar[Mapping[str, Any]] = {"sliding_window": 4096}
 
     def parts(self, fields: Fields) -> Fields:
@@ -19,9 +20,6 @@ class Qwen2(Llama):
 
     def written(self, config: ModelConfig, fields: Fields) -> Fields:
         return fields | window_fields(config) | {"use_sliding_window": config.window > 0}
-
-    def context_limit(self, fields: Fields) -> None:
-        return None
 
 
 class Qwen3(Qwen2):
