@@ -270,7 +270,21 @@ def test_responses_are_kept_for_the_same_model_only(base, tmp_path):
         respond("one", prompts)
 
 
-def test_follow_ups_come_after_as_many_exchanges_as_fit(base):
+def test_follow_ups_are_about_a_response_and_the_same_in_a_larger_run(base):
+    def follow_ups(count):
+        config = DataConfig(sequence_length=256, response_tokens=4, follow_up_share=0.5)
+        questions = [Question(base.encode(f"q{n} {{}}"), f"q{n} {{}}") for n in range(count)]
+        documents = answered(base, questions, config, lambda asked: [base.encode("1+1", raw=True)[1:]] * len(asked))
+        return [base.tokenizer.decode(tokens[~loss_mask].tolist()) for tokens, loss_mask in documents[count:]]
+
+    few, many = follow_ups(20), follow_ups(80)
+    assert set(few) < set(many)
+    assert 30 < len(many) < 50
+    assert all(prompt.count("1+1") == 1 for prompt in many)
+    assert {prompt.count("u:") for prompt in many} == {1, 2}
+
+
+def test_further_turns_come_after_as_many_exchanges_as_fit(base):
     config, answer = (
         DataConfig(sequence_length=32, response_tokens=4, multi_turn_share=0.25),
         base.encode("ok", raw=True),

@@ -221,6 +221,7 @@ class DrafterConfig:
     lora_targets: tuple[ProjectionName, ...] = ("qkv", "out", "gate_up", "down")
     head_width: int = 256
     clean_attention: CleanAttention = "causal"
+    head_vocab: int = 4096
 
     def __post_init__(self) -> None:
         require_range("drafter.block_size", self.block_size, 2, LARGEST_BLOCK)
@@ -232,6 +233,7 @@ class DrafterConfig:
         for target in self.lora_targets:
             require_choice("each of drafter.lora_targets", target, ProjectionName)
         require_range("drafter.head_width", self.head_width, 0, _LARGEST_DRAFTER_WIDTH)
+        require_range("drafter.head_vocab", self.head_vocab, 0)
 
 
 # The shapes of published models, for tests and benchmarks that need their sizes but not their weights.

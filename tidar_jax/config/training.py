@@ -57,6 +57,7 @@ class DataConfig:
         response_tokens: The longest response that the base model writes to a prompt.
         sampled_share: Share of responses written at temperature 0.8, and not greedily.
         multi_turn_share: Share of prompts asked after earlier exchanges, as many as fit a sequence.
+        follow_up_share: Share of prompts that are followed by a second one about the response, such as for a summary.
         response_batch_size: How many responses are written at a time.
         responses: The file that keeps responses for reuse. Left out: responses.jsonl in the run's folder.
         prepared: The folder that keeps tokenised data for reuse. Left out: prepared in the run's folder.
@@ -75,6 +76,7 @@ class DataConfig:
     response_batch_size: int = 32
     responses: str | None = None
     prepared: str | None = None
+    follow_up_share: float = 0.0
 
     def __post_init__(self) -> None:
         if self.rows_per_file is not None:
@@ -84,6 +86,7 @@ class DataConfig:
         require_range("data.response_tokens", self.response_tokens, 2)
         require_range("data.sampled_share", self.sampled_share, 0, 1)
         require_range("data.multi_turn_share", self.multi_turn_share, 0, 0.5)
+        require_range("data.follow_up_share", self.follow_up_share, 0, 1)
         require_range("data.response_batch_size", self.response_batch_size, 1)
         is_alone = not (self.mixture and (self.files or self.arithmetic_problems))
         require(is_alone, "data.mixture takes the place of data.files and data.arithmetic_problems")
@@ -106,7 +109,7 @@ class DataConfig:
 
 
 RecipeName = Literal["adapter", "full"]
-TrainingDType = Literal["float32", "bfloat16"]  # float16 would need loss scaling
+TrainingDType = Literal["float32", "bfloat16", "int16"]  # float16 would need loss scaling
 TrainingAttention = Literal["auto", "xla", "mosaic"]
 Masking = Literal["full", "random", "none"]
 OptimizerName = Literal["adam", "muon"]
@@ -142,6 +145,7 @@ class DrafterChoices:
         lora_targets: The projections that get a LoRA.
         head_width: Width of the draft head, which conditions each draft on the tokens before it; 0 for none.
         clean_attention: With block, a clean row sees to the end of its block: the Block Diffusion baseline.
+        head_vocab: The head drafts the first this many tokens by itself, also where there is no mask; 0 for none.
     """
 
     block_size: int | None = None
@@ -152,6 +156,7 @@ class DrafterChoices:
     lora_targets: tuple[ProjectionName, ...] | None = None
     head_width: int | None = None
     clean_attention: CleanAttention | None = None
+    head_vocab: int | None = None
 
     def over(self, defaults: DrafterConfig) -> DrafterConfig:
         return _filled(self, defaults)
@@ -263,7 +268,7 @@ class TrainConfig:
         batch_size: Sequences in a step, over all devices.
         micro_batch_size: Sequences that a device works on at a time, to save memory. The gradient is the same.
         seed: For new weights, the order of the data, and the blocks.
-        dtype: Of matmuls on an accelerator. Trained weights are kept in float32. Left out, bfloat16 if it has that.
+        dtype: Of matmuls. Weights are trained in float32. Left out: bfloat16 where a card has it, int16 on an x86 CPU.
         attention: The attention kernel.
         remat: Recompute each layer in the backward pass, to save memory.
         log_every: Steps between lines of metrics.jsonl.

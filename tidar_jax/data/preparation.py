@@ -51,7 +51,7 @@ def answer(
     data, total = config.data, count_questions(parts)
     task = progress.add_task("responses", total=total, visible=total > 0, note="")
     identity = digest([identity, repr(model.transformer.config), model.tokenizer.eos_ids])
-    settings = identity, data.response_tokens, data.sampled_share, data.multi_turn_share
+    settings = identity, data.response_tokens, data.sampled_share, data.multi_turn_share, data.follow_up_share
 
     @functools.cache
     def responder() -> Responder:

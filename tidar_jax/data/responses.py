@@ -6,6 +6,7 @@ import json
 import random
 import re
 from collections.abc import Callable, Sequence
+from importlib import resources
 from pathlib import Path
 from typing import Any
 
@@ -113,7 +114,7 @@ class Responder:
         return [known[key] for key in keys]
 
 
-# Questions and the base model's responses, as documents. Some are asked after earlier exchanges.
+# Questions and the base model's responses, as documents. Some are asked after earlier exchanges, or about them.
 
 
 Respond = Callable[[Sequence[list[int]]], list[list[int]]]
@@ -132,8 +133,23 @@ def answered(model: Model, questions: Sequence[Question], config: DataConfig, re
     for index, question in enumerate(questions[split:]):
         earlier = random.Random(index).sample(exchanges, min(len(exchanges), 64))
         prompts.append(_after_exchanges(model, question, earlier, config.sequence_length - config.response_tokens))
+    prompts += _follow_ups(model, exchanges, config)
     pairs = zip(prompts, responses + respond(prompts[split:]), strict=True)
     return [Document.of(prompt, response).within(0, config.sequence_length) for prompt, response in pairs]
+
+
+def _follow_ups(model: Model, exchanges: Sequence[Messages], config: DataConfig) -> list[list[int]]:
+    """Requests about a response: as the conversation's next turn, or anew with the response as a passage."""
+    lines = resources.files(__package__).joinpath("follow_ups.txt").read_text(encoding="utf-8").splitlines()
+    templates, prompts = [line.replace("\\n", "\n") for line in lines if not line.startswith("#")], []
+    for exchange in exchanges:
+        question, passage = (message["content"] for message in exchange)
+        chance = random.Random(question)  # so that a run on more prompts reuses these responses
+        if chance.random() < config.follow_up_share:
+            template = chance.choice(templates)
+            request = {"role": "user", "content": template.format(question=question, passage=passage)}
+            prompts.append(model.encode([request] if "{passage}" in template else [*exchange, request]))
+    return [prompt for prompt in prompts if len(prompt) < config.sequence_length - config.response_tokens // 2]
 
 
 def _text_of(model: Model, response: list[int]) -> str:

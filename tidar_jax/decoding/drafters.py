@@ -196,7 +196,10 @@ class MaskDrafter(BeamDrafter):
                 logits, jnp.arange(logits.shape[1]), context.length + slots
             )
         tokens = best_tokens(logits, model.execution)
-        proposal = Proposal(block.hidden[rows], tokens, jnp.take_along_axis(logits, tokens, -1), present)
+        verified = block.hidden[jnp.full(len(slots), context.last_row)]
+        proposal = Proposal(
+            slots, verified, block.hidden[rows], tokens, jnp.take_along_axis(logits, tokens, -1), present
+        )
         if not self.uses_head or (head := model.draft_head()) is None:
             return proposal
         return head.prepared(context.params["drafter"]["head"], proposal, model.output_weights(context.params))
@@ -207,7 +210,8 @@ class MaskDrafter(BeamDrafter):
             probs = prepared.present[:, None] * jax.nn.softmax(prepared.logits)
             return prepared.tokens.repeat(len(recent), 0), probs.repeat(len(recent), 0)
         matches = prompt_lookup(context.tokens, recent, 0, context.length + 1 if self.uses_lookup else 0)
-        tokens, scores = head.score(params["drafter"]["head"], prepared, recent, matches, model.output_weights(params))
+        choices = head.score(params["drafter"]["head"], prepared, recent, matches, model.output_weights(params))
+        tokens, scores = head.shortlist(*choices)
         return tokens, _chances(context, slot, tokens, scores)
 
 

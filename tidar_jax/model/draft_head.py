@@ -1,10 +1,11 @@
 """The draft head: a small network that tells each mask what was drafted before it.
 
 A block is computed before the anchor is known, and its masks do not know each other's choices. The head
-rescores a mask's best candidates given the tokens now in front of it, and adds a few of its own:
-the tokens that followed the same words earlier in the context (prompt lookup).
+rescores a mask's best candidates given the tokens now in front of it, and adds its own: the tokens that followed
+the same words earlier in the context (prompt lookup), and the commonest tokens. So it can draft where no mask was.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -21,11 +22,18 @@ MATCHES = 4
 LONGEST_MATCH = 12
 NO_TOKEN = -1
 RULED_OUT = -1e9
+_DEPTHS = 8  # that the head tells apart
+_SHORTLIST = 16
 
 
 class Proposal(NamedTuple):
-    """What one mask row suggests. Where no mask was computed, `present` is false and the rest is ignored."""
+    """What a pass says about the place `slot` tokens after the anchor.
 
+    `verified` is the hidden state of the row that chose the anchor. The rest is the place's mask row, if `present`.
+    """
+
+    slot: Int[Array, " *rows"]
+    verified: Float[Array, "*rows width"]
     hidden: Float[Array, "*rows width"]
     tokens: Int[Array, "*rows candidates"]
     logits: Float[Array, "*rows candidates"]
@@ -83,7 +91,10 @@ def prompt_lookup(
 
 
 class DraftHead(nn.Module):
+    """`vocab` counts the tokens that it scores by itself: the first, since tokenizers number the commonest first."""
+
     width: int
+    vocab: int
     execution: Execution
 
     @nn.compact
@@ -91,6 +102,9 @@ class DraftHead(nn.Module):
         present = proposal.present[:, None]
         logits = jnp.where(present, proposal.logits - proposal.logits.max(-1, keepdims=True), 0)
         features = self._dense("hidden", jnp.where(present, unit_rms(proposal.hidden), 0), self.width)
+        if self.vocab:
+            depth = 4 * jax.nn.one_hot(proposal.slot.clip(max=_DEPTHS) - 1, _DEPTHS)
+            features += self._dense("verified", jnp.hstack([unit_rms(proposal.verified), depth]), self.width)
         embeddings = unit_rms(self.execution.look_up(embedding, proposal.tokens))
         return Prepared(proposal.tokens, present, logits, logits.min(-1, keepdims=True), features, embeddings)
 
@@ -102,7 +116,7 @@ class DraftHead(nn.Module):
         matches: Matches,
         embedding: Float[Array, "vocab model_width"],
     ) -> tuple[Int[Array, "rows choices"], Float[Array, "rows choices+1"]]:
-        """The mask's candidates and then the matches, and their logits, followed by one for "none of these".
+        """The mask's candidates, the matches and the commonest tokens, and their logits, then one for "none of these".
 
         `proposal` has one entry for each row, or a single entry that all rows share.
         """
@@ -131,12 +145,30 @@ class DraftHead(nn.Module):
         affinity = self.execution.ops.inner(direction.reshape(len(candidates), -1, model_width), candidates)
         proposed = sharpness * logits + affinity.reshape(rows, -1)
         looked_up = sharpness * match_logits + (named[:, 2:] * direction[:, None]).sum(-1)
-        scores = [
-            jnp.where(present & ~same.any(1), proposed, RULED_OUT),
-            jnp.where(is_found, looked_up + (evidence * trust[:, None]).sum(-1), RULED_OUT),
-            floor + 2 * none_logit,
-        ]
-        return jnp.hstack([jnp.broadcast_to(proposal.tokens, proposed.shape), matches.tokens]), jnp.hstack(scores)
+        tokens = jnp.hstack([jnp.broadcast_to(proposal.tokens, proposed.shape), matches.tokens])
+        is_named = jnp.hstack([present & ~same.any(1), is_found])
+        scores = jnp.hstack([proposed, looked_up + (evidence * trust[:, None]).sum(-1)])
+        scores = jnp.where(is_named, scores, RULED_OUT)
+        if self.vocab:
+            common = floor + dense("common", x, self.vocab) - math.log(self.vocab)
+            taken = jnp.arange(rows)[:, None], jnp.where(is_named, tokens, self.vocab)
+            scores = jnp.hstack([scores, common.at[taken].set(RULED_OUT, mode="drop")])
+            tokens = jnp.hstack([tokens, jnp.broadcast_to(jnp.arange(self.vocab), common.shape)])
+        return tokens, jnp.hstack([scores, floor + 2 * none_logit])
+
+    @nn.nowrap
+    def shortlist(self, tokens: Int[Array, "rows choices"], scores: Float[Array, "rows choices+1"]) -> Any:
+        """With only a few of the commonest tokens: the best of each residue, which takes no sort."""
+        if not self.vocab or self.vocab % _SHORTLIST:
+            return tokens, scores
+        named, common, none = jnp.split(scores, [-1 - self.vocab, -1], axis=1)
+        groups, numbers = common.reshape(len(common), -1, _SHORTLIST), jnp.arange(self.vocab).reshape(-1, _SHORTLIST)
+        best = groups.max(1)
+        is_best = groups == best[:, None]
+        others = (jnp.where(is_best, 0, jnp.exp(groups - best[:, None])).sum(1), jnp.ones_like(none))
+        rest = jax.nn.logsumexp(jnp.hstack([best, none]), 1, jnp.hstack(others), keepdims=True)
+        chosen = jnp.where(is_best, numbers, 0).max(1)
+        return jnp.hstack([tokens[:, : named.shape[1]], chosen]), jnp.hstack([named, best, rest])
 
     @nn.nowrap
     def _dense(self, name: str, x: Array, outputs: int) -> Array:
@@ -153,7 +185,7 @@ class DraftHead(nn.Module):
     @nn.nowrap
     def random_params(self, key: Array, model_width: int) -> Params:
         embedding, zero = jnp.zeros((1, model_width)), jnp.zeros((1, 1), jnp.int32)
-        proposal = Proposal(embedding, zero, jnp.zeros((1, 1)), jnp.ones(1, bool))
+        proposal = Proposal(zero[0], embedding, embedding, zero, jnp.zeros((1, 1)), jnp.ones(1, bool))
         recent = jnp.zeros((1, LONGEST_MATCH), jnp.int32)
         return self.init(key, proposal, recent, prompt_lookup(zero[0], recent, 0, 1), embedding)["drafter"]
 

@@ -16,10 +16,10 @@ from tidar_jax.config.model import DrafterConfig, LayerConfig, ModelConfig
 from tidar_jax.model.draft_head import DraftHead
 from tidar_jax.model.layer import IsMask, Layer, RMSNorm, Shared, Stream
 from tidar_jax.model.rope import rotation_at
-from tidar_jax.model.weights import Params, as_weights, declare, stack_name
+from tidar_jax.model.weights import Params, as_weights, declare, map_parameters, stack_name
 from tidar_jax.ops.attention import KeyRange, KeysValues, Mask, RangeMask
 from tidar_jax.ops.device import Execution
-from tidar_jax.ops.xla import Cap, Linear, Matrix
+from tidar_jax.ops.xla import Cap, InStack, Linear, Matrix
 
 CLEAN = -1
 
@@ -37,6 +37,21 @@ class Rows(NamedTuple):
 
 # Under jit, one trace serves all the layers of an unrolled model, which takes seconds off starting up.
 _apply_layer = jax.jit(Layer.apply, static_argnums=0)
+
+
+def _scan(layer: Layer, stacks: Params, count: int, x: Stream, past: Any, embeddings: Any, shared: Shared) -> Any:
+    whole = jax.lax.stop_gradient(stacks)
+
+    def apply(x: Stream, own: tuple[Any, ...]) -> Any:
+        index, weights, past, embedding = own
+        if layer.execution.int16:
+            weights = map_parameters(
+                lambda kind, *w: InStack(*w, index) if kind.is_base_matrix else w[0], weights, whole
+            )
+        return layer.apply(weights, x, past, embedding, shared)
+
+    body = jax.checkpoint(apply, prevent_cse=False) if layer.execution.remat else apply
+    return jax.lax.scan(body, x, (jnp.arange(count), stacks, past, embeddings))
 
 
 class Transformer(nn.Module):
@@ -108,18 +123,19 @@ class Transformer(nn.Module):
         name, fields = f"layer_{index}", (self.config, shape, self.drafter, self.execution)
         if self.is_initializing():
             return Layer(*fields, name=name)
-        weights = {collection: tree[name] for collection, tree in self.variables.items() if name in tree}
-        return functools.partial(_apply_layer, Layer(*fields, parent=None), weights)
+        return functools.partial(_apply_layer, Layer(*fields, parent=None), self._weights_of(name))
 
     @nn.nowrap
-    def _scanned(self, layers: range, shape: LayerConfig) -> Layer:
-        return nn.scan(
-            nn.remat(Layer, prevent_cse=False) if self.execution.remat else Layer,
-            variable_axes={"params": 0, "drafter": 0},
-            split_rngs={"params": True},
-            in_axes=(0, 0, nn.broadcast),
-            length=len(layers),
-        )(self.config, shape, self.drafter, self.execution, name=stack_name(layers))
+    def _scanned(self, layers: range, shape: LayerConfig) -> Callable[..., Any]:
+        name, fields = stack_name(layers), (self.config, shape, self.drafter, self.execution)
+        if self.is_initializing():
+            axes = {"variable_axes": {"params": 0, "drafter": 0}, "in_axes": (0, 0, nn.broadcast)}
+            return nn.scan(Layer, split_rngs={"params": True}, length=len(layers), **axes)(*fields, name=name)  # type: ignore[arg-type]
+        return functools.partial(_scan, Layer(*fields, parent=None), self._weights_of(name), len(layers))
+
+    @nn.nowrap
+    def _weights_of(self, name: str) -> Params:
+        return {collection: tree[name] for collection, tree in self.variables.items() if name in tree}
 
     @nn.nowrap
     def forward(
@@ -156,7 +172,8 @@ class Transformer(nn.Module):
         """Its weights are `params["drafter"]["head"]`."""
         if self.drafter is None or not self.drafter.head_width:
             return None
-        return DraftHead(self.drafter.head_width, self.execution, name="head", parent=None)
+        vocab = min(self.drafter.head_vocab, self.config.vocab_size)
+        return DraftHead(self.drafter.head_width, vocab, self.execution, name="head", parent=None)
 
     @nn.nowrap
     def scanned(self, remat: bool = False) -> "Transformer":

@@ -67,6 +67,7 @@ class Parameter(NamedTuple):
 
 
 _HEAD_SPREADS = {"hidden": 0.5, "tokens": 0.5, "facts": 2, "gate_up": 1, "down": 1, "direction": 0, "scalars": 0}
+_HEAD_SPREADS |= {"verified": 0.5}
 # By the end of each one's path.
 PARAMETERS = {
     "embedding": Parameter("params", ("vocab", "width"), 0.02),
@@ -86,6 +87,7 @@ PARAMETERS = {
     "lora_down": Parameter("drafter", ("rank", "inputs"), 1, by_fan_in=True),
     "lora_up": Parameter("drafter", ("outputs", "rank")),
     **{f"head/{name}": Parameter("drafter", ("outputs", "inputs"), x, True) for name, x in _HEAD_SPREADS.items()},
+    "head/common": Parameter("drafter", ("vocab", "inputs")),
 }
 # Every device has the whole of any other logical axis.
 _MESH_AXES = {"vocab": TENSOR_AXIS, "heads": TENSOR_AXIS, "mlp": TENSOR_AXIS, "width": FSDP_AXIS}
@@ -97,8 +99,8 @@ def parameter_at(path: Sequence[Any]) -> Parameter | None:
     return PARAMETERS.get("/".join(names[-2:])) or PARAMETERS.get(names[-1])
 
 
-def map_parameters(function: Callable[[Parameter, Any], Any], weights: Params) -> Params:
-    return jax.tree.map_with_path(lambda path, x: function(_known(path), x), weights)
+def map_parameters(function: Callable[..., Any], *weights: Params) -> Params:
+    return jax.tree.map_with_path(lambda path, *arrays: function(_known(path), *arrays), *weights)
 
 
 def declare(module: nn.Module, name: str, *shape: int) -> Array:

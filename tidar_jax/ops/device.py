@@ -6,6 +6,7 @@ import functools
 import importlib
 import importlib.util
 import logging
+import platform
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -20,6 +21,7 @@ from jaxtyping import Array, Float, Int
 from tidar_jax.config.decoding import AttentionBackend, DType, WeightDType
 from tidar_jax.config.errors import InputError, require, require_choice
 from tidar_jax.config.model import ModelConfig
+from tidar_jax.config.training import TrainingDType
 from tidar_jax.ops import mixed_precision
 from tidar_jax.ops.attention import (
     TILE,
@@ -95,6 +97,7 @@ class Execution:
         attention: The kernel. `cpu` and `hopper` bring kernels for the other operations too, which only decode.
         scan: Layers are stacked and scanned, which compiles fast but copies weights: for training only.
         remat: The backward pass recomputes each scanned layer.
+        int16: Under `scan`, large matmuls round their float32 operands to 16-bit integers.
     """
 
     platform: str = "cpu"
@@ -102,6 +105,7 @@ class Execution:
     attention: Kernel = "xla"
     scan: bool = False
     remat: bool = False
+    int16: bool = False
 
     @property
     def is_exact(self) -> bool:
@@ -136,6 +140,8 @@ class Execution:
     ) -> Any:
         """`finish(linear(norm(x)))`, as float32."""
         ops = mixed_precision if self.scan and self.activation_dtype == "bfloat16" else self.ops
+        if self.scan and self.int16:
+            ops = importlib.import_module("tidar_jax.ops.cpu.int16")
         return ops.project(x, linear, self.activation_dtype, norm, finish)
 
     def attend(
@@ -211,11 +217,21 @@ def decoding_execution(
     return dataclasses.replace(execution, attention="turing") if _is_before_ampere(device) else execution
 
 
-def training_dtype(chosen: DType | None) -> DType:
+def training_dtype(chosen: TrainingDType | None) -> DType:
     """bfloat16 only where the hardware multiplies it."""
-    if jax.default_backend() == "cpu":
+    if jax.default_backend() == "cpu" or chosen == "int16":
         return "float32"
     return chosen or ("bfloat16" if _fastest_dtype(jax.local_devices()[0]) == "bfloat16" else "float32")
+
+
+def trains_in_int16(chosen: TrainingDType | None) -> bool:
+    """By default, wherever that is faster."""
+    if chosen not in (None, "int16"):
+        return False
+    is_alone = jax.default_backend() == "cpu" and jax.device_count() == 1
+    can = is_alone and platform.machine() == "x86_64" and _cpu_kernels_work()
+    require(can or not chosen, "dtype int16 needs a single x86 CPU device, on which the CPU kernels run")
+    return can
 
 
 def require_memory(needed: int, job: str, settings: str) -> None:

@@ -9,16 +9,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float
 
 from tidar_jax.ops import xla
 from tidar_jax.ops.xla import Finish, Gate, Linear, Norm
 
 
-@functools.partial(
-    jax.checkpoint, prevent_cse=False, static_argnums=2, policy=jax.checkpoint_policies.save_only_these_names("product")
-)
+@xla.keeping_products
 def project(
     x: Float[Array, "*rows inputs"], linear: Linear, dtype: str, norm: Norm | None, finish: Finish | None
 ) -> Any:
@@ -26,7 +23,7 @@ def project(
     result = dtype if isinstance(finish, Gate) else "float32"
 
     def matmul(x: Array, weight: Any, dtype: str) -> Array:
-        return checkpoint_name(_matmul(result, x.astype(dtype), weight.astype(dtype)), "product").astype(jnp.float32)
+        return xla.product(_matmul(result, x.astype(dtype), weight.astype(dtype))).astype(jnp.float32)
 
     y = xla.project(x, linear, dtype, norm, finish, matmul, may_divide_late=False)
     return jax.tree.map(lambda each: each.astype(result), y)

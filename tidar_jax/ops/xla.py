@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple
 import jax
 import jax.numpy as jnp
 from flax import struct
+from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Bool, Float, Int, Int8
 
 from tidar_jax.config.model import Activation
@@ -30,7 +31,19 @@ class Quantized(struct.PyTreeNode):
         return self.values * self.scale[:, None]
 
 
-Matrix = Float[Array, "outputs inputs"] | Quantized
+class InStack(struct.PyTreeNode):
+    """A scanned layer's matrix, and where it lies. A kernel reads it there, which spares the scan a copy."""
+
+    layer: Float[Array, "outputs inputs"]
+    stack: Float[Array, "layers outputs inputs"]
+    index: Int[Array, ""]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.layer.shape
+
+
+Matrix = Float[Array, "outputs inputs"] | Quantized | InStack
 
 
 @jax.jit
@@ -159,6 +172,7 @@ Finish = Residual | Gate | Cap | Heads
 def matmul(x: Float[Array, "rows inputs"], weight: Matrix, dtype: str) -> Float[Array, "rows outputs"]:
     if isinstance(weight, Quantized):
         return matmul(x, weight.values, dtype) * weight.scale
+    weight = weight.layer if isinstance(weight, InStack) else weight
     precision = jax.lax.Precision.HIGHEST if dtype == "float32" else None
     return jnp.einsum(
         "ri,oi->ro", x.astype(dtype), weight.astype(dtype), precision=precision, preferred_element_type="float32"
@@ -190,6 +204,16 @@ def project(
         low = low if lora.down is None else factor * times(x, lora.down)
         y += times(jnp.where(lora.is_mask[..., None], lora.scale * low, 0), lora.up)
     return finish(y) if finish else y
+
+
+def keeping_products(project: Callable[..., Any]) -> Callable[..., Any]:
+    """For its backward pass, `project` then keeps only its input and what went through `product`."""
+    policy = jax.checkpoint_policies.save_only_these_names("product")
+    return jax.checkpoint(project, prevent_cse=False, static_argnums=(2,), policy=policy)
+
+
+def product(y: Float[Array, "rows outputs"]) -> Float[Array, "rows outputs"]:
+    return checkpoint_name(y, "product")
 
 
 def normalize(x: Float[Array, "*rows width"], norm: Norm | None) -> Float[Array, "*rows width"]:

@@ -16,7 +16,7 @@ from tidar_jax.model.weights import Params, place, unstack_layers
 from tidar_jax.storage.hub import OUR_KEY, faults_in, require_version
 from tidar_jax.storage.pretrained import Base, Bundle, open_tensors, read_base, save_tensors
 
-FORMAT_VERSION = 2  # 1 has only a sampled fingerprint of the base model, and not its revision
+FORMAT_VERSION = 3  # 2 has no `head_vocab`. 1 also has only a sampled fingerprint of the base model, and no revision
 
 
 class SavedDrafter(NamedTuple):
@@ -90,4 +90,4 @@ def with_drafter(bundle: Bundle, saved: SavedDrafter) -> Bundle:
 
 
 def drafter_config(fields: dict[str, Any]) -> DrafterConfig:
-    return DrafterConfig(**{**fields, "lora_targets": tuple(fields["lora_targets"])})
+    return DrafterConfig(**{"head_vocab": 0, **fields, "lora_targets": tuple(fields["lora_targets"])})

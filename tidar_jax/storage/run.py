@@ -30,7 +30,7 @@ from tidar_jax.text.files import read_json, write_json
 from tidar_jax.text.tokenizer import Tokenizer
 from tidar_jax.text.tokenizer_files import TOKENIZER_FILES
 
-FORMAT_VERSION = 2  # 1 has no `inputs` or `kept_steps`, and only a sampled fingerprint of the base model
+FORMAT_VERSION = 3  # 2 has no `head_vocab`. 1 also has no `inputs` or `kept_steps`, and only a sampled fingerprint
 CHECKPOINTS, TOKENIZER_FOLDER = "checkpoints", "tokenizer"
 
 Description = dict[str, Any]  # what run.json holds

@@ -67,14 +67,14 @@ class MaskLoss(Loss):
         return 1.0
 
     def _draft_loss(
-        self, model: Transformer, weights: Params, examples: Examples, masked: Array, teacher: Array | None
+        self, model: Transformer, weights: Params, examples: Examples, clean: Array, masked: Array
     ) -> tuple[Array, Metrics]:
         """The diffusion term, plus the draft head's loss if there is a head."""
         batch, masks, has_head = examples.batch, examples.masks, _drafter(model).head_width > 0
         label, output = jnp.take_along_axis(batch.tokens, masks.index, axis=1), model.output_weights(weights)
-        targets = Targets(
-            examples.mask_weight, label, teacher, jax.vmap(_head_inputs)(batch, masks) if has_head else None
-        )
+        teacher = None if "params" in self.trains else examples.teacher_rows(clean)
+        head_inputs = jax.vmap(_head_inputs)(batch, masks, clean) if has_head else None
+        targets = Targets(examples.mask_weight, label, teacher, head_inputs)
 
         def chunk_loss(trained: tuple[Array | None, Params], hidden: Array, targets: Targets) -> tuple[Array, Outcome]:
             its_output = output if trained[0] is None else trained[0]
@@ -100,7 +100,7 @@ class AdapterLoss(MaskLoss):
 
     def __call__(self, model: Transformer, weights: Params, examples: Examples) -> tuple[Array, Metrics]:
         clean, masked = self.hidden_states(model, weights, examples)
-        return examples.mean(self._draft_loss(model, weights, examples, masked, examples.teacher_rows(clean)))
+        return examples.mean(self._draft_loss(model, weights, examples, clean, masked))
 
     def masks_for(self, drafter: DrafterConfig, sequence: Batch, key: Array) -> MaskRows:
         blocks = sampled_blocks(key, sequence, drafter, self.config.slot_decay if self._cuts_blocks(drafter) else 1.0)
@@ -127,7 +127,7 @@ class FullLoss(MaskLoss):
         if self.config.masking == "none":  # the compiler drops the mask rows
             loss = causal_loss(model, weights, examples, clean)
             return examples.mean((loss, {"causal_loss": loss}))
-        loss, metrics = self._draft_loss(model, weights, examples, masked, teacher=None)
+        loss, metrics = self._draft_loss(model, weights, examples, clean, masked)
         if alpha:
             metrics["causal_loss"] = causal_loss(model, weights, examples, clean)
             loss = (alpha * metrics["causal_loss"] + loss) / (1 + alpha)
@@ -188,12 +188,14 @@ def _chunk(model: Transformer) -> int:
 
 # The loss of each row in a chunk: the only place in training where logits exist.
 
-_LOOKUP_ONLY_WEIGHT = 0.25  # of the draft head's loss with no mask to go on, as past a block's end
+_LOOKUP_ONLY_WEIGHT = 0.25  # of the loss with no mask, for a head that then has only prompt lookup to go on
 
 
 class HeadInputs(NamedTuple):
     recent: Int[Array, "*rows longest_match"]
     matches: Matches
+    slot: Int[Array, " *rows"]
+    verified: Float[Array, "*rows width"]
 
 
 class Targets(NamedTuple):
@@ -215,13 +217,12 @@ class Outcome(NamedTuple):
     draft: Int[Array, " rows"]
 
 
-def _head_inputs(sequence: Batch, masks: MaskRows) -> HeadInputs:
+def _head_inputs(sequence: Batch, masks: MaskRows, clean: Float[Array, "length width"]) -> HeadInputs:
     """As in decoding: a draft follows the drafts before it, and looks up no further than the anchor."""
     document_start, anchor = masks.past.start, masks.past.stop
     recent = tokens_before(sequence.tokens, masks.index, document_start)
-    return HeadInputs(
-        recent, prompt_lookup(sequence.tokens, recent, document_start, jnp.minimum(anchor + 1, masks.index))
-    )
+    matches = prompt_lookup(sequence.tokens, recent, document_start, jnp.minimum(anchor + 1, masks.index))
+    return HeadInputs(recent, matches, masks.slots, clean[anchor - 1])
 
 
 def cross_entropy(logits: Float[Array, "rows vocab"], label: Int[Array, " rows"]) -> Float[Array, " rows"]:
@@ -269,7 +270,7 @@ def _head_loss(
     inputs: HeadInputs,
     target_probs: Callable[[Array], Array],
 ) -> tuple[Float[Array, " rows"], Int[Array, " rows"]]:
-    """Cross-entropy over the head's choices and "none of these", and its first choice."""
+    """Cross-entropy over the head's choices and "none of these", with the mask and without, and its first choice."""
     head = model.draft_head()
     assert head
     # Computed again and not gathered, since a gather's gradient would be as large as the logits.
@@ -282,10 +283,10 @@ def _head_loss(
         shares = jnp.hstack([named, jnp.maximum(1 - named.sum(-1, keepdims=True), 0)])
         return -(shares * jax.nn.log_softmax(scores)).sum(-1), _pick(tokens, scores[:, :-1].argmax(-1))
 
-    present = jnp.ones(len(hidden), bool)
-    loss, draft = loss_of(Proposal(hidden, candidates, logits, present))
-    lookup_only_loss, _ = loss_of(Proposal(hidden, candidates[:, :1], logits[:, :1], ~present))
-    return loss + _LOOKUP_ONLY_WEIGHT * lookup_only_loss, draft
+    proposal = Proposal(inputs.slot, inputs.verified, hidden, candidates, logits, jnp.ones(len(hidden), bool))
+    loss, draft = loss_of(proposal)
+    no_mask = proposal._replace(tokens=candidates[:, :1], logits=logits[:, :1], present=~proposal.present)
+    return loss + (1 if head.vocab else _LOOKUP_ONLY_WEIGHT) * loss_of(no_mask)[0], draft
 
 
 def _pick(values: Float[Array, "rows choices"], choice: Int[Array, " rows"]) -> Float[Array, " rows"]:

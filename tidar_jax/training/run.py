@@ -17,7 +17,7 @@ from tidar_jax.api import Model, load
 from tidar_jax.config.errors import InputError, require
 from tidar_jax.config.mesh import FSDP_AXIS
 from tidar_jax.config.parsing import train_config
-from tidar_jax.config.training import EvaluationConfig, TrainConfig
+from tidar_jax.config.training import DrafterChoices, EvaluationConfig, TrainConfig
 from tidar_jax.data.dataset import Corpus, open_corpus
 from tidar_jax.data.store import undone_if_refused
 from tidar_jax.decoding.methods import fixed_rows
@@ -25,7 +25,7 @@ from tidar_jax.decoding.requests import Result, tokens_per_forward, tokens_per_s
 from tidar_jax.model.transformer import Transformer
 from tidar_jax.model.weights import Params, into_stacks, out_of_stacks, release, unstack_layers
 from tidar_jax.ops.device import Execution, decoding_execution, running_on
-from tidar_jax.storage.drafter_file import write_drafter
+from tidar_jax.storage.drafter_file import drafter_config, write_drafter
 from tidar_jax.storage.hub import DRAFTER_FILE
 from tidar_jax.storage.pretrained import Bundle
 from tidar_jax.storage.run import (
@@ -117,6 +117,8 @@ def _train(config: TrainConfig, execution: Execution, loss: Loss | None, progres
 def _first_weights(config: TrainConfig, execution: Execution, saved: Description | None) -> Bundle:
     if config.init_from and saved:  # what it first started from may be gone by now
         return starting_model(dataclasses.replace(config, init_from=config.output_dir), execution.dtype)
+    if saved and saved["drafter"]:  # what the config leaves out stays as it was, whatever the defaults are now
+        config = dataclasses.replace(config, drafter=DrafterChoices(**vars(drafter_config(saved["drafter"]))))
     revision = inputs.revision if (inputs := recorded_inputs(saved)) else None
     if not (config.init_from or saved):
         dry_run.require_room_to_load(recipe_for(config, transformer_for(config, *starting_shapes(config))))

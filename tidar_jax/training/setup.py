@@ -13,7 +13,7 @@ from tidar_jax.config.model import DrafterConfig, ModelConfig
 from tidar_jax.config.training import TrainConfig
 from tidar_jax.model.transformer import Transformer, fresh_drafter
 from tidar_jax.model.weights import as_weights
-from tidar_jax.ops.device import Execution, choose_execution, training_dtype
+from tidar_jax.ops.device import Execution, choose_execution, training_dtype, trains_in_int16
 from tidar_jax.ops.sharding import make_mesh
 from tidar_jax.storage.drafter_file import attach
 from tidar_jax.storage.hf_config import read_config
@@ -26,7 +26,7 @@ from tidar_jax.text.tokenizer_files import TOKENIZER_FILES
 from tidar_jax.training.losses import LOSSES
 from tidar_jax.training.trainer import Loss, Optimizer, Recipe
 
-_SHAPE_FIELDS = ("block_size", "lora_rank", "lora_targets", "head_width")
+_SHAPE_FIELDS = ("block_size", "lora_rank", "lora_targets", "head_width", "head_vocab")
 
 
 def starting_model(config: TrainConfig, dtype: str, revision: str | None = None) -> Bundle:
@@ -94,7 +94,8 @@ def transformer_for(config: TrainConfig, shape: ModelConfig, drafter: DrafterCon
 
 
 def execution_for(config: TrainConfig, shape: ModelConfig | None = None) -> Execution:
-    return choose_execution(training_dtype(config.dtype), config.attention, shape)
+    execution = choose_execution(training_dtype(config.dtype), config.attention, shape)
+    return dataclasses.replace(execution, int16=trains_in_int16(config.dtype))
 
 
 def _model_folder(config: TrainConfig, revision: str | None = None) -> Path:

@@ -61,6 +61,9 @@ class Value:
     def bits_as(self, kind: ir.Type) -> "Value":
         return Value(_builder.get().bitcast(self.ir, kind))
 
+    def as_floats(self) -> "Value":
+        return Value(_builder.get().sitofp(self.ir, FLOATS))
+
     def shuffle(self, other: "Value", lanes: Sequence[int]) -> "Value":
         """Picks among this vector's lanes, followed by the other's."""
         return Value(_builder.get().shuffle_vector(self.ir, other.ir, INTS(list(lanes))))
@@ -289,6 +292,14 @@ def vector(x: Any) -> Value:
 def fma(a: Any, b: Any, c: Any) -> Value:
     """`a * b + c` in each lane, rounded once."""
     return call("llvm.fma.v16f32", FLOATS, vector(a), vector(b), vector(c))
+
+
+def multiply_pairs(a: Value, b: Value) -> Value:
+    """Each lane's bits are two 16-bit integers. It gets the sum of their two products."""
+    halves, wide = ir.VectorType(ir.IntType(16), 2 * LANES), ir.VectorType(INT32, 2 * LANES)
+    a, b = (Value(_builder.get().sext(x.bits_as(halves).ir, wide)) for x in (a, b))
+    even, odd = ((products := a * b).shuffle(products, range(first, 2 * LANES, 2)) for first in (0, 1))
+    return even + odd
 
 
 def prefetch(address: Value) -> None:

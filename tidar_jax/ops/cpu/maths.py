@@ -26,7 +26,7 @@ from tidar_jax.ops.cpu.language import (
     where,
 )
 
-_ROUNDER = 1.5 * 2**23  # adding this rounds a float32 to a whole number, which its last bits then hold
+ROUNDER = 1.5 * 2**23  # adding this rounds a float32 to a whole number, which its last bits then hold
 _LN_2 = 0.693359375, -2.12194440e-4  # the first part has few bits, so that its multiples are exact
 
 
@@ -98,8 +98,8 @@ def transpose(rows: list[Value]) -> list[Value]:
 
 def exp(x: Value) -> Value:
     """As 2^n * exp(r), to about an ulp. It is 0 below -87, and infinite above 88."""
-    shifted = fma(x, math.log2(math.e), _ROUNDER)
-    n = shifted - _ROUNDER
+    shifted = fma(x, math.log2(math.e), ROUNDER)
+    n = shifted - ROUNDER
     r = fma(n, -_LN_2[1], fma(n, -_LN_2[0], x))
     series = functools.reduce(lambda tail, k: fma(tail, r, 1 / math.factorial(k)), range(6, -1, -1), vector(1 / 5040))
     power = ((shifted.bits_as(INTS) + 127) << 23).bits_as(FLOATS)

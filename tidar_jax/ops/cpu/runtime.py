@@ -76,16 +76,18 @@ def require_shape(name: str, array: Any, dtype: Any, *shape: int) -> None:
         raise ValueError(f"a CPU kernel needs {name} as {np.dtype(dtype)}{[*shape]}, not {array.dtype}{[*array.shape]}")
 
 
-def launch(kernel: Callable[..., None], inputs: tuple, outputs: tuple, aliases: int = 0, **options: Any) -> Any:
+def launch(
+    kernel: Callable[..., None], inputs: tuple, outputs: tuple, aliases: int = 0, lingers: bool = True, **options: Any
+) -> Any:
     """Runs `kernel(grid, *inputs, *outputs, **options)`, which gets a Tensor for each array in those pytrees.
 
     `outputs` holds shapes, and includes any scratch space. Its first `aliases` arrays are the first inputs, changed in
-    place.
+    place. If it `lingers`, the other cores wait a little for the next kernel, and otherwise go back to XLA at once.
     """
     (arrays, results), structure = map(jax.tree.leaves, (inputs, outputs)), jax.tree.structure((*inputs, *outputs))
     arrays = list(map(jax.numpy.asarray, arrays))
     shapes = [(x.dtype.name, x.shape) for x in (*arrays, *results)]
-    signature = compiler.fingerprint(kernel.__qualname__, structure, shapes, len(arrays), options)
+    signature = compiler.fingerprint(kernel.__qualname__, structure, shapes, len(arrays), lingers, options)
     name = f"tidar_{kernel.__name__.strip('_')}_{signature}"
 
     def build(module: ir.Module) -> None:
@@ -93,7 +95,7 @@ def launch(kernel: Callable[..., None], inputs: tuple, outputs: tuple, aliases: 
             addresses, grid = Tensor.at(buffers, "int64", len(shapes)), Grid(*place)
             tensors = (Tensor.at(addresses[index], dtype, *shape) for index, (dtype, shape) in enumerate(shapes))
             kernel(grid, *jax.tree.unflatten(structure, tensors), **options)
-        description = static(module, describe(arrays, results, grid.tasks))
+        description = static(module, describe(arrays, results, grid.tasks, lingers))
         with function(module, "entry", 1) as (frame,):
             leave(call("handle", INT, frame, address_of(module.globals["body"]), description.address))
 
@@ -102,7 +104,8 @@ def launch(kernel: Callable[..., None], inputs: tuple, outputs: tuple, aliases: 
             entry = ctypes.cast(compiler.load(name, build, handle=_handler()), ctypes.CFUNCTYPE(None))
             jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(entry), platform="cpu")
             _registered.add(name)
-    run = jax.ffi.ffi_call(name, results, input_output_aliases={index: index for index in range(aliases)})
+    in_place = {index: index for index in range(aliases)}
+    run = jax.ffi.ffi_call(name, results, input_output_aliases=in_place, vmap_method="sequential")
     return jax.tree.unflatten(jax.tree.structure(outputs), run(*arrays))
 
 
@@ -160,14 +163,14 @@ _SHARED_FROM_BYTES = 2**17  # a smaller kernel ends sooner than another core cou
 _MISMATCH = b"a CPU kernel was called with other shapes than it was compiled for"
 
 
-def describe(inputs: Sequence, outputs: Sequence, tasks: Sequence[int]) -> list[int]:
+def describe(inputs: Sequence, outputs: Sequence, tasks: Sequence[int], lingers: bool = True) -> list[int]:
     """What `handle` must know of a kernel, in the order that it reads it. `tasks` has a count for each stage."""
     assert len(inputs) + len(outputs) <= _MOST_BUFFERS
     words: list[int] = []
     for buffers in (inputs, outputs):
         words += [len(buffers), *(word for x in buffers for word in (DTYPES[x.dtype.name], x.ndim, *x.shape))]
     size = sum(x.size * x.dtype.itemsize for x in (*inputs, *outputs))
-    return [*words, target().threads if size >= _SHARED_FROM_BYTES else 1, len(tasks), *tasks]
+    return [*words, target().threads if size >= _SHARED_FROM_BYTES else 1, len(tasks), *tasks, _PATIENCE * lingers]
 
 
 def build_handler(module: ir.Module) -> None:
@@ -192,7 +195,7 @@ def build_handler(module: ir.Module) -> None:
                 for task in loop(tasks):
                     job.run(task, 0)
         with when(workers.value > 1):
-            team.release()
+            team.release(next(words))
 
 
 def _answer_if_asked_for_the_version(frame: Value) -> None:
@@ -284,7 +287,7 @@ _PATIENCE = 12_000  # pauses before an idle helper leaves. An operation of XLA's
 _PAUSES_PER_YIELD = 4096  # sooner would hand the core to any busy neighbour for a whole time slice
 
 # The team's memory has a line for each of these, and then two for each worker.
-_BUSY, _DONE, _JOB, _SHARES = range(4)
+_BUSY, _DONE, _JOB, _STAY, _SHARES = range(5)
 _LEFT, _END = range(2)  # in a worker's first line: its tasks not yet taken, and the one after its last
 
 
@@ -311,11 +314,14 @@ class Team:
     def acquire(self) -> Value:
         return self._memory.atomic("xchg", (_BUSY, 0), 1) == 0
 
-    def release(self) -> None:
+    def release(self, patience: Value) -> None:
+        """The helpers leave after this many pauses."""
+        self._memory.release((_STAY, 0), patience)
         self._memory.release((_BUSY, 0), 0)
 
     def gather(self, workers: Value, schedule: Callable[[Value, Value], None]) -> None:
         """Calls back each helper that has left. `schedule(function, argument)` starts one."""
+        self._memory.release((_STAY, 0), _PATIENCE)
         for worker in loop(workers, start=1):
             with when(self._presence(worker).acquire(0) == 0):
                 self._presence(worker).release(0, 1)
@@ -336,7 +342,7 @@ class Team:
 
     def _help(self, worker: Value) -> None:
         idle = Variable(0)
-        for _ in _waiting(idle, lambda: idle.value < _PATIENCE):
+        for _ in _waiting(idle, lambda: idle.value < self._memory.acquire((_STAY, 0))):
             with when(self._share(worker).acquire(_LEFT) > 0):
                 self._work(worker)
                 idle.value = 0
