@@ -18,6 +18,7 @@ from tidar_jax.config.mesh import MeshConfig
 from tidar_jax.config.model import GEMMA3_270M, QWEN3_8B
 from tidar_jax.ops import tiling
 from tidar_jax.ops.attention import attend_ranges, attend_ranges_in_tiles
+from tidar_jax.ops.cpu import range_attention
 from tidar_jax.ops.device import attend, choose_kernel
 from tidar_jax.ops.sharding import make_mesh
 from tidar_jax.ops.tiling import require_supported
@@ -159,6 +160,15 @@ def test_training(backend, heads, layout, batch, length, dtype):
     with interpreters.mosaic_interpreter() if backend == "mosaic" else contextlib.nullcontext():
         actual = jax.block_until_ready(with_gradients(attention, inputs))
     assert_gradients(actual, inputs)
+
+
+@pytest.mark.parametrize(
+    ("heads", "layout", "batch", "length"),
+    [(Heads(1, 1, 16), "documents", 2, 101), (Heads(2, 3, 32), "sampled", 1, 75), (Heads(1, 2, 16), "any", 2, 32)],
+)
+def test_training_on_the_cpu_kernel(heads, layout, batch, length):
+    inputs = range_inputs(heads, layout, batch, length, "float32")
+    assert_gradients(with_gradients(range_attention.attend_ranges, inputs), inputs)
 
 
 def compare_on_a_mesh():

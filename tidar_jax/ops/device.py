@@ -85,6 +85,7 @@ def attend(
     return attention(queries, new, past, mask)
 
 
+_MANY_ROWS = 96  # with fewer, a kernel for training attention is not worth compiling
 _OPS = {"cpu": "cpu", "hopper": "mosaic", "turing": "turing"}
 
 
@@ -97,7 +98,7 @@ class Execution:
         attention: The kernel. `cpu` and `hopper` bring kernels for the other operations too, which only decode.
         scan: Layers are stacked and scanned, which compiles fast but copies weights: for training only.
         remat: The backward pass recomputes each scanned layer.
-        int16: Under `scan`, large matmuls round their float32 operands to 16-bit integers.
+        int16: Under `scan`, large matmuls round their float32 operands to 16-bit integers, and attention has a kernel.
     """
 
     platform: str = "cpu"
@@ -152,9 +153,10 @@ class Execution:
         queries, new = jax.tree.map(lambda x: x.astype(self.activation_dtype), (queries, new))
         if isinstance(mask, TreeMask) and self.on_accelerator and rows > 1:
             new = jax.lax.optimization_barrier(new)  # or each whole projection lives until the cache is written
-        attended = attend(
-            self.attention, self.platform, queries.reshape(batch, kv_heads, -1, rows, head_dim), new, past, mask
-        )
+        attention: Any = functools.partial(attend, self.attention, self.platform)
+        if self.scan and self.int16 and isinstance(mask, RangeMask) and head_dim % 16 == 0 and rows >= _MANY_ROWS:
+            attention = importlib.import_module("tidar_jax.ops.cpu.range_attention").attend_ranges
+        attended = attention(queries.reshape(batch, kv_heads, -1, rows, head_dim), new, past, mask)
         return jnp.moveaxis(attended, 3, 1).reshape(batch, rows, -1), new
 
     def for_prefill(self) -> "Execution":

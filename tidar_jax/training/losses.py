@@ -82,7 +82,7 @@ class MaskLoss(Loss):
             return (targets.weight * (outcome.diffusion_loss + outcome.head_loss)).sum(), outcome
 
         trained = output if "params" in self.trains else None, weights["drafter"].get("head")
-        loss, outcome = sum_in_chunks(chunk_loss, trained, masked, targets, _chunk(model))
+        loss, outcome = sum_in_chunks(chunk_loss, trained, masked, targets, _chunk(model, "params" in self.trains))
         terms = {"causal_loss": outcome.teacher_loss, "diffusion_loss": outcome.diffusion_loss}
         drafts = {"draft": outcome.draft}
         if has_head:
@@ -156,7 +156,7 @@ def causal_loss(
         return (weight * cross_entropy(model.unembed(output, hidden), label)).sum(), None
 
     targets = examples.causal_weight, jnp.roll(examples.batch.tokens, -1, axis=1)
-    return sum_in_chunks(chunk_loss, model.output_weights(weights), clean, targets, _chunk(model))[0]
+    return sum_in_chunks(chunk_loss, model.output_weights(weights), clean, targets, _chunk(model, True))[0]
 
 
 def _forward_flops(config: ModelConfig, examples: Examples) -> tuple[Any, ...]:
@@ -182,8 +182,9 @@ def _drafter(model: Transformer) -> DrafterConfig:
     return model.drafter
 
 
-def _chunk(model: Transformer) -> int:
-    return 2048 if model.execution.on_accelerator else 512
+def _chunk(model: Transformer, trains_output: bool) -> int:
+    """Fresh memory is slow on a CPU, but each chunk also adds up a whole gradient of the output matrix."""
+    return 2048 if model.execution.on_accelerator else 512 if trains_output else 128
 
 
 # The loss of each row in a chunk: the only place in training where logits exist.

@@ -34,7 +34,7 @@ from tidar_jax.ops.cpu.language import (
     vector,
     where,
 )
-from tidar_jax.ops.cpu.maths import ROUNDER, across_lanes, transpose
+from tidar_jax.ops.cpu.maths import ROUNDER, across_lanes, clear, transpose
 from tidar_jax.ops.cpu.runtime import Grid, floats, launch, require_shape
 from tidar_jax.ops.xla import InStack, Matrix
 
@@ -115,8 +115,7 @@ def _multiply(
         strips, sums = scratch[grid.worker].reshape(-1, run, LANES), all_sums[grid.worker]
         top, first_column = band * height, group * _COLUMNS
         count = (minimum(columns - first_column, _COLUMNS) + width - 1) // width
-        for place in loop(math.prod(sums.shape), step=LANES):
-            sums.reshape(-1)[Span(place)] = 0
+        clear(sums)
         for block in loop(blocks.shape[0]):
             for part in loop(count):
                 first, column, scales = block * run, first_column + part * width, []

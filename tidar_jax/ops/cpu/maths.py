@@ -68,6 +68,11 @@ def multiply(
                 y[place] = total.value
 
 
+def clear(x: Tensor) -> None:
+    for span in spans(math.prod(x.shape)):
+        x.reshape(-1)[span] = 0
+
+
 class ReadAhead:
     """Prefetches a stream of memory at an even pace, so that reading it overlaps the arithmetic."""
 
