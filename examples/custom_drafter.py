@@ -40,7 +40,7 @@ class PromptLookup(tidar_jax.Drafter):
 
 
 def main() -> None:
-    model = tidar_jax.load("HuggingFaceTB/SmolLM2-135M-Instruct")  # a plain model, with no trained drafter
+    model = tidar_jax.load("HuggingFaceTB/SmolLM2-135M-Instruct")
     plain = model.generate(PROMPT, max_new_tokens=96, method="ar")
     drafted = model.generate(PROMPT, max_new_tokens=96, drafter=PromptLookup(), rows=6)
     print(drafted.text, f"\n\nar:     {plain.summary()}\nlookup: {drafted.summary()}")

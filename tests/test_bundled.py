@@ -1,5 +1,6 @@
 """The drafter that ships in the package."""
 
+import dataclasses
 import json
 
 import jax
@@ -9,8 +10,8 @@ from flax.traverse_util import flatten_dict
 
 import tidar_jax
 from tidar_jax.model.transformer import Transformer
-from tidar_jax.storage.drafter_file import drafter_config
-from tidar_jax.storage.open import BUNDLED_DRAFTER
+from tidar_jax.storage.drafter_file import drafter_config, write_drafter
+from tidar_jax.storage.open import BUNDLED_DRAFTER, open_model
 from tidar_jax.storage.pretrained import open_tensors
 
 
@@ -24,6 +25,15 @@ def test_the_file_is_small_and_holds_exactly_the_weights_that_the_model_declares
     declared = flatten_dict(jax.eval_shape(model.random_params, jax.random.key(0))["drafter"], sep="/")
     stored = {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
     assert stored == {name: weight.shape for name, weight in declared.items()}
+
+
+def test_a_model_gets_a_bundled_drafter_only_if_that_was_trained_on_it(folder, tmp_path, monkeypatch):
+    assert tidar_jax.load(folder).transformer.drafter is None
+    bundle = open_model(str(folder), "float32")
+    weights = tiny.lively_params(Transformer(bundle.config, tiny.DRAFTER))
+    write_drafter(tmp_path / "its.safetensors", dataclasses.replace(bundle, params=weights, drafter=tiny.DRAFTER))
+    monkeypatch.setattr("tidar_jax.storage.open.BUNDLED_DRAFTER", tmp_path / "another.safetensors")
+    assert tidar_jax.load(folder).transformer.drafter == tiny.DRAFTER
 
 
 @pytest.mark.slow

@@ -32,7 +32,7 @@ from tidar_jax.model.weights import Params, fits_bfloat16, is_quantized, pack, p
 from tidar_jax.ops.device import Execution, choose_execution, decoding_execution, running_on, training_dtype, usual_rows
 from tidar_jax.ops.sharding import has_mesh, make_mesh, require_our_axes
 from tidar_jax.storage.export import write_model
-from tidar_jax.storage.open import open_model
+from tidar_jax.storage.open import open_model, with_bundled_drafter
 from tidar_jax.storage.pretrained import Bundle
 from tidar_jax.text.prompts import Message, Prompt, is_prompt, seed_of
 from tidar_jax.text.tokenizer import Tokenizer
@@ -60,7 +60,7 @@ def load(
 
     Args:
         model: A training run's folder, a drafter file, or a Hugging Face folder or id. Left out,
-            SmolLM2-135M-Instruct with the bundled drafter.
+            SmolLM2-135M-Instruct. A model that has a bundled drafter gets it.
         dtype: Of the weights. Left out, the fastest unquantised one on this device.
         attention: The attention kernel.
         tensor_parallel: How many devices share the weights and the cache.
@@ -77,7 +77,7 @@ def load(
     require_our_axes(mesh)
     with running_on(mesh or make_mesh(MeshConfig(tensor=tensor_parallel), jax.local_devices())):
         name, tuned = (None if path is None else str(path) for path in (model, fine_tune))
-        bundle = open_model(name, decoding_execution(dtype, attention).dtype, step, base, tuned)
+        bundle = with_bundled_drafter(open_model(name, decoding_execution(dtype, attention).dtype, step, base, tuned))
         execution = decoding_execution(dtype, attention, bundle.config)
         return Model.of(replace(bundle, params=pack_layers(bundle.params, execution, int8=dtype == "int8")), execution)
 

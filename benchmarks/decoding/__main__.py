@@ -28,8 +28,8 @@ import numpy as np
 
 import tidar_jax
 from benchmarks.decoding import ours
-from benchmarks.decoding.contestant import BASE_MODEL, Contestant, Task, memory_bandwidth
-from benchmarks.decoding.report import Lap, Score, report
+from benchmarks.decoding.contestant import Contestant, Task, memory_bandwidth
+from benchmarks.decoding.report import Lap, Score, chart, report
 from tidar_jax.text.files import read_rows
 from tidar_jax.text.prompts import prompt_of
 
@@ -57,9 +57,13 @@ def main() -> None:
             contestants += hugging_face.contestants(task)
         bandwidth = memory_bandwidth()
         print(f"Memory is read at {bandwidth / 1e9:.1f} GB/s.")
+        scores = {}
         for name, prompts in files:
             print(f"\n{name}, {len(prompts)} prompts", flush=True)
-            report(race(contestants, prompts, task), task, bandwidth)
+            scores[name] = race(contestants, prompts, task)
+            report(scores[name], task, bandwidth)
+    if flags.chart:
+        chart(scores, flags.chart)
 
 
 def parse_flags() -> argparse.Namespace:
@@ -71,6 +75,7 @@ def parse_flags() -> argparse.Namespace:
     parser.add_argument("--peers", nargs="*", help="run llama.cpp: as these peers, or as all the usual ones")
     parser.add_argument("--gguf", type=Path, help="a folder that keeps llama.cpp's model files between runs")
     parser.add_argument("--transformers", action="store_true", help="run transformers, which needs torch")
+    parser.add_argument("--chart", type=Path, help="draw our speeds and each peer's best into this picture")
     parser.add_argument("--limit", type=int, help="use only the first prompts of each file")
     parser.add_argument("--context", type=int, default=0, help="put other prompts before each, up to this many tokens")
     parser.add_argument("--prefill", action="store_true", help="time reading the prompts, and not decoding")
@@ -90,9 +95,7 @@ def parse_flags() -> argparse.Namespace:
 
 
 def usual_cases(task: Task, int8: bool) -> list[dict[str, Any]]:
-    # Without the drafter, whose adapters would slow the baseline.
-    plain = {"model": task.model or BASE_MODEL, "method": "ar"}
-    cases = [plain] if task.model else [plain, {}]
+    cases: list[dict[str, Any]] = [{"method": "ar"}, {}]
     return [case | {"dtype": "int8"} for case in cases] if int8 else cases
 
 

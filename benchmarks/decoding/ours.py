@@ -25,7 +25,7 @@ def contestant(case: dict[str, Any], task: Task) -> Contestant:
         results = model.generate(prompts, seed=seed, **options)
         return [Answer(r.token_ids, r.forwards - 1, r.prefill_seconds, r.decode_seconds) for r in results]
 
-    weight_bytes = sum(x.nbytes for x in jax.tree.leaves(model.params))
     is_int8, is_ar = case.get("dtype") == "int8", case.get("method") == "ar"
+    weight_bytes = sum(x.nbytes for x in jax.tree.leaves(model.params["params"] if is_ar else model.params))
     variant = " ".join(f"{key}={str(value).rpartition('/')[2]}" for key, value in case.items()) or "default"
     return Contestant(FAMILY, variant, is_int8, weight_bytes, generate, is_ar)

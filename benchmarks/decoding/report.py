@@ -1,7 +1,10 @@
 """From each contestant's answers to a table and the ratios that matter."""
 
 import statistics
+from pathlib import Path
 from typing import NamedTuple, Self
+
+from matplotlib.figure import Figure
 
 from benchmarks.decoding import ours
 from benchmarks.decoding.contestant import Answer, Contestant, Task
@@ -57,6 +60,20 @@ def report(scores: list[Score], task: Task, bandwidth: float) -> None:
     for score in scores:
         if score.contestant.family == ours.FAMILY:
             _compare(score, scores, is_one_stream)
+
+
+def chart(by_file: dict[str, list[Score]], path: Path) -> None:
+    """A panel for each file of prompts. Each peer has its best settings for that file."""
+    figure = Figure(figsize=(9, 1.9), layout="constrained")
+    panels = figure.subplots(1, len(by_file), sharex=True, sharey=True, squeeze=False)[0]
+    for axes, (name, scores) in zip(panels, by_file.items(), strict=True):
+        slowest_first = sorted(scores, key=lambda score: score.speed)
+        best = {each.contestant.family + ", plain" * each.contestant.is_our_ar: each.speed for each in slowest_first}
+        colours = ["#0072b2" if label == ours.FAMILY else "#b0b0b0" for label in best]
+        axes.bar_label(axes.barh(list(best), list(best.values()), color=colours), fmt="%.0f", padding=3)
+        axes.set(title=name.partition("_")[0].capitalize(), xlabel="tokens/s", xticks=[], xmargin=0.15)
+        axes.spines[["top", "right", "bottom"]].set_visible(False)
+    figure.savefig(path, dpi=110)
 
 
 def _compare(score: Score, scores: list[Score], is_one_stream: bool) -> None:

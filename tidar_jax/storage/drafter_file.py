@@ -43,14 +43,20 @@ def save_drafter(path: Path, header: dict[str, Any], weights: Params, dtype: str
     save_tensors(path, tensors, {OUR_KEY: json.dumps(kept)})
 
 
-def read_drafter(path: Path) -> SavedDrafter:
-    file = open_tensors(path)
-    require(OUR_KEY in (file.metadata() or {}), f"{path} is not a drafter; for a Hugging Face model, give its folder")
+def read_header(path: Path) -> dict[str, Any]:
+    metadata = open_tensors(path).metadata() or {}
+    require(OUR_KEY in metadata, f"{path} is not a drafter; for a Hugging Face model, give its folder")
     with faults_in(path):
-        header = json.loads(file.metadata()[OUR_KEY])
+        header = json.loads(metadata[OUR_KEY])
     require_version(path, header, FORMAT_VERSION)
     with faults_in(path):
         require_whole_header(header)
+    return header
+
+
+def read_drafter(path: Path) -> SavedDrafter:
+    header, file = read_header(path), open_tensors(path)
+    with faults_in(path):
         weights = {name: file.get_tensor(name).astype(np.float32) for name in file.keys()}  # noqa: SIM118
         return SavedDrafter(path, header, place(unflatten_dict(weights, sep="/")))
 

@@ -8,7 +8,14 @@ import jax
 from tidar_jax.config.errors import InputError, require
 from tidar_jax.config.folders import RUN_FILE, is_run, local_path
 from tidar_jax.ops.sharding import has_mesh
-from tidar_jax.storage.drafter_file import SavedDrafter, attach, read_drafter, require_whole_header, with_drafter
+from tidar_jax.storage.drafter_file import (
+    SavedDrafter,
+    attach,
+    read_drafter,
+    read_header,
+    require_whole_header,
+    with_drafter,
+)
 from tidar_jax.storage.hub import DRAFTER_FILE, faults_in, local_folder, require_small_files, weight_files
 from tidar_jax.storage.pretrained import Bundle, read_base
 from tidar_jax.text.tokenizer_files import TOKENIZER_FILES
@@ -28,6 +35,14 @@ def open_model(
     if isinstance(saved, Bundle) or isinstance(tuned := open_saved(fine_tune, dtype, None, None), SavedDrafter):
         raise InputError("with fine_tune, model must be an adapter, and fine_tune a whole model")
     return on_devices(with_drafter(tuned, saved))
+
+
+def with_bundled_drafter(bundle: Bundle) -> Bundle:
+    """If it has no drafter, and one in the package was trained on these very weights."""
+    for path in BUNDLED_DRAFTER.parent.glob("*.safetensors") if bundle.drafter is None else ():
+        if bundle.base and bundle.base.has(read_header(path)["base"]["fingerprint"]):
+            return with_drafter(bundle, read_drafter(path))
+    return bundle
 
 
 def on_devices(bundle: Bundle) -> Bundle:
