@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Array, Bool, Int
 
-from tidar_jax.config.errors import require, require_grain, require_range
+from tidar_jax.config.errors import require, require_range
 from tidar_jax.data.documents import Document, RowEncoder
 from tidar_jax.data.store import Result
 from tidar_jax.text.files import Row
@@ -35,15 +35,15 @@ class Batch(NamedTuple):
 
 
 def pack(documents: Sequence[Document], length: int) -> Packed:
-    """Each document goes, whole, into the first sequence with room for it."""
-    import grain  # here, so that `Batch` can be imported on Python 3.15
-
-    codes = grain.MapDataset.source(documents).map(_coded).to_iter_dataset(grain.ReadOptions(0, 0))
+    """Each document goes, whole, into the first sequence with room for it. Grain's packer takes 100 us for each."""
     enough = 2 * sum(len(document.tokens) for document in documents) // length + 1  # all but one end up half full
-    packed = grain.experimental.FirstFitPackIterDataset(
-        codes, length_struct={"codes": length}, num_packing_bins=enough, shuffle_bins=False
-    )
-    return np.array([sequence["codes"] for sequence in packed], CODE).reshape(-1, length)
+    packed, room = np.zeros((enough, length), CODE), np.full(enough, length)
+    for document in documents:
+        size = len(document.tokens)
+        sequence = (room >= size).argmax()
+        packed[sequence, length - room[sequence] :][:size] = _coded(document)
+        room[sequence] -= size
+    return packed[room < length]
 
 
 def batches(
@@ -55,7 +55,6 @@ def batches(
     template_args: Mapping[str, Any] | None = None,
 ) -> Iterator[Batch]:
     """Shuffled batches without end, from records that fit in memory. A record is what a line of a data file holds."""
-    require_grain("packing records")
     require_range("sequence_length", sequence_length, 4)
     require_range("batch_size", batch_size, 1)
     encode = RowEncoder(tokenizer, template_args or {}, {}, sequence_length, skip_long_rows=False, can_respond=True)
@@ -85,10 +84,10 @@ def documents_in(packed: Packed) -> list[Document]:
     return [Document(piece >> _FLAG_BITS, (piece & _TARGET) > 0) for piece in pieces]
 
 
-def _coded(document: Document) -> dict[str, np.ndarray]:
+def _coded(document: Document) -> Int[np.ndarray, " length"]:
     codes = document.tokens << _FLAG_BITS | document.loss_mask * _TARGET | _PRESENT
     codes[0] |= _FIRST
-    return {"codes": codes.astype(CODE)}
+    return codes
 
 
 # On disk, all sequences have one size, so any can be read with no index and nothing kept in memory.

@@ -96,7 +96,7 @@ def _by_source(config: TrainConfig, jobs: Sequence[Sequence[Job]], on_done: Call
 
 
 QUESTIONS_IN_GROUP = 2048  # which one process answers
-_ROWS_AT_ONCE = 128
+_ROWS_AT_ONCE, _ROWS_IN_TASK = 128, 16
 
 
 def tokenising_jobs(
@@ -140,7 +140,8 @@ def _tokenise(
     def documents(name: str, rows: Iterable[Row]) -> Iterator[Document]:
         seen = Counter[str]()
         for some in itertools.batched(rows, _ROWS_AT_ONCE):
-            for example in threads.map(encoder, some):
+            shares = threads.map(lambda share: [*map(encoder, share)], itertools.batched(some, _ROWS_IN_TASK))
+            for example in itertools.chain.from_iterable(shares):
                 seen.update(rows=1, cut=example.is_cut, skipped=not (example.documents or example.question))
                 yield from example.documents
                 questions.extend([example.question] if example.question else [])
