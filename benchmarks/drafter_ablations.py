@@ -1,7 +1,8 @@
 """Trains a drafter for the same time under each change to a config, and prints its tokens per pass at 8 rows.
 
-    python -m benchmarks.drafter_ablations configs/bundled.yaml held_out.jsonl --seconds 150
+    python -m benchmarks.drafter_ablations configs/bundled.yaml held_out.jsonl --seconds 600
 
+The second seed must find the same responses, so give a config without `data.rows_per_file`.
 The prompts that judge the runs must be neither training nor evaluation prompts.
 """
 
@@ -28,7 +29,7 @@ from tidar_jax.training.trainer import train_step
 CHANGES: dict[str, dict[str, Any]] = {
     "none": {},
     "no_common_tokens": {"drafter": {"head_vocab": 0}},
-    "more_masks": {"objective": {"mask_rows": 320}},
+    "more_masks": {"objective": {"mask_rows": 640}},
     "best_token_as_target": {"objective": {"teacher_temperature": 0.02}},
     "shallow_blocks": {"objective": {"slot_decay": 0.5}},
     "float32": {"dtype": "float32"},
@@ -51,7 +52,7 @@ def seconds_of_a_step(config: TrainConfig) -> float:
         nonlocal state
         state, _ = jax.block_until_ready(train_step(recipe, state, frozen, batch, jax.random.key(0)))
 
-    return min(timeit.repeat(step, number=1, repeat=6))
+    return min(timeit.repeat(step, number=1, repeat=10))
 
 
 def main() -> None:
@@ -59,7 +60,7 @@ def main() -> None:
     parser.add_argument("config")
     parser.add_argument("prompts", type=Path)
     parser.add_argument("--changes", nargs="+", choices=CHANGES, default=list(CHANGES))
-    parser.add_argument("--seconds", type=float, default=150, help="of steps, in each run")
+    parser.add_argument("--seconds", type=float, default=600, help="of steps, in each run")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1])
     parser.add_argument("--output", type=Path, default=Path("runs/ablations"))
     flags = parser.parse_args()

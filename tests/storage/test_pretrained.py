@@ -269,7 +269,7 @@ def test_a_drafter_is_refused_on_another_base(tmp_path, folder, drafter_file):
 
 
 def test_a_newer_format_is_refused(drafter_file):
-    drafter_file.write_bytes(drafter_file.read_bytes().replace(b'format_version\\": 2', b'format_version\\": 9'))
+    drafter_file.write_bytes(drafter_file.read_bytes().replace(b'format_version\\": 3', b'format_version\\": 9'))
     with pytest.raises(InputError, match="format version 9"):
         tidar_jax.load(drafter_file)
 

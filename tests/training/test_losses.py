@@ -245,8 +245,8 @@ def test_chunks_give_the_whole_loss_and_gradient():
     )
 
 
-@pytest.mark.parametrize("name", ["full", "adapter"])
-def test_the_loss_never_holds_all_rows_logits(base, name):
+@pytest.mark.parametrize(("name", "rows"), [("full", 512), ("adapter", 128)])
+def test_the_loss_never_holds_all_rows_logits(base, name, rows):
     model = tiny.with_drafter(base)
     transformer = recipe_for(model).model.clone(config=dataclasses.replace(model.transformer.config, vocab_size=5003))
     params = jax.eval_shape(transformer.random_params, jax.random.key(0))
@@ -254,7 +254,7 @@ def test_the_loss_never_holds_all_rows_logits(base, name):
     recipe = Recipe(transformer, LOSSES[name](ObjectiveConfig(mask_rows=1024)), None)
     program = gradients_of.lower(recipe, params, frozen, pack(TOKENS, length=1024)).as_text()
     sizes = [np.prod([int(n) for n in shape.split("x")]) for shape in re.findall(r"<([\dx]*5003[\dx]*)x\w+>", program)]
-    assert max(sizes) == 512 * 5003
+    assert max(sizes) == rows * 5003
 
 
 def test_stacking_round_trips(model):

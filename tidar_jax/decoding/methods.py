@@ -17,9 +17,9 @@ from tidar_jax.config.model import DrafterConfig
 from tidar_jax.decoding.state import Draft, State
 from tidar_jax.model.transformer import CLEAN, Rows
 
-# The tokens that a block's first useful mask adds to the next pass, and the ratio from each mask to the next.
-_FIRST_MASK_GAIN = 0.35
-_GAIN_DECAY = 0.6
+# The tokens that a block's first useful mask adds to the next pass: fewer beside a head that can draft without it.
+_MASK_GAIN, _MASK_GAIN_BESIDE_HEAD = 0.35, 0.2
+_GAIN_DECAY = 0.6  # from each mask to the next
 
 # In plain passes. Where drafting never pays, the tries cost no more than the savings rate.
 _SAVED_PER_PLAIN_PASS = 0.02
@@ -178,6 +178,7 @@ class Adaptive(Method):
     block_size: int = 0
     first_slot: int = 0
     causal_blocks: bool = True
+    mask_gain: float = _MASK_GAIN
 
     @property
     def nodes(self) -> int:  # type: ignore[override]
@@ -198,7 +199,7 @@ class Adaptive(Method):
         piece = 1 if self.causal_blocks else len(slots)
         if not slots or rows <= piece:
             return Layout.grid(rows, range(0))
-        gains = jnp.array([_FIRST_MASK_GAIN * _GAIN_DECAY ** (slot - 1) if slot else 0 for slot in slots])
+        gains = jnp.array([self.mask_gain * _GAIN_DECAY ** (slot - 1) if slot else 0 for slot in slots])
         gains = jax.lax.cummax(gains, reverse=True) if self.causal_blocks else gains.sum(keepdims=True)
         index, piece_counts = jnp.arange(rows), jnp.arange((rows - 1) // piece + 1)
 
@@ -245,7 +246,8 @@ def named_method(config: GenerationConfig, masks: DrafterConfig | None, drafts_w
     require_range("for this drafter, block_size", size, 2, masks.block_size)
     if name in _GRIDS:
         return _GRIDS[name](size)
-    return Adaptive(budgets, size, int(masks.drop_first > 0), masks.block_attention == "causal")
+    gain = _MASK_GAIN_BESIDE_HEAD if masks.head_width and masks.head_vocab and not config.plain_drafts else _MASK_GAIN
+    return Adaptive(budgets, size, int(masks.drop_first > 0), masks.block_attention == "causal", gain)
 
 
 def fixed_rows(masks: DrafterConfig | None) -> int:

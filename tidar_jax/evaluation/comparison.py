@@ -1,6 +1,7 @@
 """Every method on one checkpoint. The cases take turns, so that a busy moment on the machine slows them alike."""
 
 import dataclasses
+import functools
 import itertools
 import statistics
 import time
@@ -164,9 +165,9 @@ def _groups(
 
     methods = [method for method in dict.fromkeys(config.methods) if method != "ar"]
     yield "prompts", [case(prompts, "ar").plain, *(case(prompts, method) for method in methods)]
-    fixed = case(prompts, "adaptive", rows=fixed_rows(drafter), plain_drafts=False)
+    fixed = functools.partial(case, prompts, "adaptive", rows=fixed_rows(drafter))
     sources = [name for name in dict.fromkeys(config.drafts) if drafter.head_width or "head" not in name]
-    yield "drafts", [dataclasses.replace(fixed, drafts=name) for name in sources]
+    yield "drafts", [dataclasses.replace(fixed(plain_drafts=name == "masks"), drafts=name) for name in sources]
     if config.adversarial:
         hard = tuple(tuple(model.encode(prompt, raw=generation.raw)) for prompt in ADVERSARIAL_PROMPTS)
         plain = case(hard, "ar", temperature=1.0).plain
