@@ -20,7 +20,7 @@ def test_the_file_is_small_and_holds_exactly_the_weights_that_the_model_declares
     header = json.loads(file.metadata()["tidar_jax"])
     drafter = drafter_config(header["drafter"])
     assert BUNDLED_DRAFTER.stat().st_size <= 12e6
-    assert (header["format_version"], header["base"]["name"], drafter.block_size) == (1, tiny.SMOLLM2, 8)
+    assert (header["format_version"], header["base"]["name"], drafter.block_size) == (3, tiny.SMOLLM2, 8)
     model = Transformer(tiny.SMOLLM2_SHAPE, drafter)
     declared = flatten_dict(jax.eval_shape(model.random_params, jax.random.key(0))["drafter"], sep="/")
     stored = {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118

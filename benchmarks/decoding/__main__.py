@@ -51,10 +51,10 @@ def main() -> None:
             longest = max(len(prompt) for _, prompts in files for prompt in prompts)
             peers = flags.peers or usual_peers(task, flags.int8)
             contestants += [llama_cpp.contestant(peer, task, longest, folder, cleanup) for peer in peers]
-        if flags.transformers:
+        if flags.transformers is not None:
             from benchmarks.decoding import hugging_face
 
-            contestants += hugging_face.contestants(task)
+            contestants += hugging_face.contestants(task, flags.transformers)
         bandwidth = memory_bandwidth()
         print(f"Memory is read at {bandwidth / 1e9:.1f} GB/s.")
         scores = {}
@@ -74,7 +74,7 @@ def parse_flags() -> argparse.Namespace:
     parser.add_argument("--cases", nargs="+", type=json.loads)
     parser.add_argument("--peers", nargs="*", help="run llama.cpp: as these peers, or as all the usual ones")
     parser.add_argument("--gguf", type=Path, help="a folder that keeps llama.cpp's model files between runs")
-    parser.add_argument("--transformers", action="store_true", help="run transformers, which needs torch")
+    parser.add_argument("--transformers", nargs="*", help="run it, with torch: as float32, bfloat16+lookup, ... or all")
     parser.add_argument("--chart", type=Path, help="draw our speeds and each peer's best into this picture")
     parser.add_argument("--limit", type=int, help="use only the first prompts of each file")
     parser.add_argument("--context", type=int, default=0, help="put other prompts before each, up to this many tokens")
@@ -82,7 +82,7 @@ def parse_flags() -> argparse.Namespace:
     parser.add_argument("--max_new_tokens", type=int, default=128)
     parser.add_argument("--batch_size", type=int, default=1)
     flags = parser.parse_args()
-    if flags.batch_size > 1 and (flags.prefill or flags.transformers):
+    if flags.batch_size > 1 and (flags.prefill or flags.transformers is not None):
         parser.error("--prefill and --transformers take one prompt at a time")
     if flags.max_new_tokens < 2 and not flags.prefill:
         parser.error("decoding is timed from the first token on, so --max_new_tokens must be at least 2")

@@ -23,7 +23,7 @@ class _Stopwatch(transformers.generation.BaseStreamer):
         pass
 
 
-def contestants(task: Task) -> list[Contestant]:
+def contestants(task: Task, variants: list[str]) -> list[Contestant]:
     def generate(model: Any, lookup: int | None, prompts: list[list[int]], seed: int) -> list[Answer]:
         stopwatch, ids = _Stopwatch(), torch.tensor(prompts)
         options = {"max_new_tokens": task.new_tokens, "do_sample": False, "prompt_lookup_num_tokens": lookup}
@@ -31,10 +31,10 @@ def contestants(task: Task) -> list[Contestant]:
         start, first, end = stopwatch.times[0], stopwatch.times[1], stopwatch.times[-1]
         return [Answer(output[0, ids.shape[1] :].tolist(), len(stopwatch.times) - 2, first - start, end - first)]
 
-    listed = []
-    for dtype in ("float32", "bfloat16"):
-        model = transformers.AutoModelForCausalLM.from_pretrained(task.model or BASE_MODEL, dtype=dtype)
-        for lookup in (None, 10):
-            variant, run = dtype + "+lookup" * bool(lookup), functools.partial(generate, model, lookup)
-            listed.append(Contestant("transformers", variant, False, model.get_memory_footprint(), run))
+    listed, load = [], functools.cache(transformers.AutoModelForCausalLM.from_pretrained)
+    for variant in variants or ["float32", "float32+lookup", "bfloat16", "bfloat16+lookup"]:
+        dtype, _, looks_up = variant.partition("+")
+        model = load(task.model or BASE_MODEL, dtype=dtype)
+        run = functools.partial(generate, model, 10 if looks_up else None)
+        listed.append(Contestant("transformers", variant, False, model.get_memory_footprint(), run))
     return listed

@@ -131,8 +131,7 @@ def _show(begin: Callable[[], Iterator["Update"]]) -> None:
         print(printable(update.text), end="", flush=True)
     assert update.result
     print(flush=True)
-    cut_short = {"stop": "", "length": "; stopped at --max_new_tokens", "context": "; the model's context is full"}
-    print(f"[{update.result.summary()}{cut_short[update.result.finish_reason]}]", file=sys.stderr)
+    print(f"[{update.result.caption('--')}]", file=sys.stderr)
 
 
 def _chat(model: "Model", options: dict[str, Any]) -> None:

@@ -221,7 +221,7 @@ class DrafterConfig:
     lora_targets: tuple[ProjectionName, ...] = ("qkv", "out", "gate_up", "down")
     head_width: int = 256
     clean_attention: CleanAttention = "causal"
-    head_vocab: int = 4096
+    head_vocab: int = 3072
 
     def __post_init__(self) -> None:
         require_range("drafter.block_size", self.block_size, 2, LARGEST_BLOCK)

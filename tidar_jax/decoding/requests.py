@@ -101,8 +101,13 @@ class Result:
         speed = f"{len(self.token_ids)} tokens, {self.tokens_per_second:.1f} tokens/s, {per_pass:.2f} tokens a pass"
         return speed if self.seed is None else f"{speed}, seed {self.seed}"
 
+    def caption(self, flag_prefix: str = "") -> str:
+        """The summary, and whatever cut the answer short."""
+        cut_short = {"length": f"; stopped at {flag_prefix}max_new_tokens", "context": "; the model's context is full"}
+        return self.summary() + cut_short.get(self.finish_reason, "")
+
     def _repr_html_(self) -> str:
-        return passes_html(self.text_per_pass, self.summary())
+        return passes_html(self.text_per_pass, self.caption())
 
 
 class Update(NamedTuple):
