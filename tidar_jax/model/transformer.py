@@ -46,7 +46,7 @@ def _scan(layer: Layer, stacks: Params, count: int, x: Stream, past: Any, embedd
         index, weights, past, embedding = own
         if layer.execution.int16:
             weights = map_parameters(
-                lambda kind, *w: InStack(*w, index) if kind.is_base_matrix else w[0], weights, whole
+                lambda kind, w, stack: InStack(w, stack, index) if kind.is_base_matrix else w, weights, whole
             )
         return layer.apply(weights, x, past, embedding, shared)
 

@@ -38,12 +38,8 @@ class InStack(struct.PyTreeNode):
     stack: Float[Array, "layers outputs inputs"]
     index: Int[Array, ""]
 
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.layer.shape
 
-
-Matrix = Float[Array, "outputs inputs"] | Quantized | InStack
+Matrix = Float[Array, "outputs inputs"] | Quantized
 
 
 @jax.jit
@@ -172,7 +168,6 @@ Finish = Residual | Gate | Cap | Heads
 def matmul(x: Float[Array, "rows inputs"], weight: Matrix, dtype: str) -> Float[Array, "rows outputs"]:
     if isinstance(weight, Quantized):
         return matmul(x, weight.values, dtype) * weight.scale
-    weight = weight.layer if isinstance(weight, InStack) else weight
     precision = jax.lax.Precision.HIGHEST if dtype == "float32" else None
     return jnp.einsum(
         "ri,oi->ro", x.astype(dtype), weight.astype(dtype), precision=precision, preferred_element_type="float32"

@@ -6,7 +6,6 @@ Operands and results are plain float32 matrices.
 
 import functools
 import math
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -20,7 +19,6 @@ from tidar_jax.ops.cpu.language import (
     FLOATS,
     INTS,
     LANES,
-    Index,
     Span,
     Tensor,
     Value,
@@ -45,12 +43,13 @@ _RUN = 256  # numbers that share a scale, at most: a strip of the right matrix t
 _LEVELS = math.isqrt((2**31 - 1) // _RUN)  # on each side of zero, so that no run's sum overflows
 
 
-def matmul(x: Float[Array, "rows inputs"], weight: Matrix, dtype: str) -> Float[Array, "rows outputs"]:
+def matmul(x: Float[Array, "rows inputs"], weight: Matrix | InStack, dtype: str) -> Float[Array, "rows outputs"]:
     """`xla.matmul`."""
-    if isinstance(weight, xla.Quantized) or len(x) * math.prod(weight.shape) < _SMALLEST:
-        return xla.product(xla.matmul(x, weight, dtype))
-    weight = weight if isinstance(weight, InStack) else InStack(weight, weight[None], jnp.int32(0))
-    return xla.product(_matmul(x, weight.layer, weight.stack, weight.index))
+    layer = weight.layer if isinstance(weight, InStack) else weight
+    if isinstance(layer, xla.Quantized) or len(x) * layer.size < _SMALLEST:
+        return xla.product(xla.matmul(x, layer, dtype))
+    place = (weight.stack, weight.index) if isinstance(weight, InStack) else (layer[None], jnp.int32(0))
+    return xla.product(_matmul(x, layer, *place))
 
 
 project = xla.keeping_products(functools.partial(xla.project, matmul=matmul))
@@ -105,11 +104,11 @@ def _multiply(
     for block, band in grid.stage(blocks.shape[0], blocks.shape[1] // LANES):
         runs = scratch[grid.worker].reshape(-1, run)
         for k in loop(run, step=LANES):
-            for row, value in enumerate(_square(left, turned[0], band * LANES, block * run + k)):
-                runs[row, Span(k)] = value
+            for each, value in enumerate(_square(left, turned[0], band * LANES, block * run + k)):
+                runs[each, Span(k)] = value
         for row in loop(LANES):
             pairs = blocks[block, band * LANES + row].reshape(-1, LANES)
-            pairs[run // 2 // LANES, Span(0)] = _round(runs[row].reshape(-1, LANES), pairs, _largest_lane)
+            pairs[run // 2 // LANES, Span(0)] = _round(runs[row].reshape(-1, LANES), pairs, is_one_run=True)
 
     for band, group in grid.stage(-(-rows // height), -(-columns // _COLUMNS)):
         strips, sums = scratch[grid.worker].reshape(-1, run, LANES), all_sums[grid.worker]
@@ -121,8 +120,8 @@ def _multiply(
                 first, column, scales = block * run, first_column + part * width, []
                 for strip in range(width // LANES):
                     for k in loop(run, step=LANES):
-                        for row, value in enumerate(_square(right, turned[1], first + k, column + strip * LANES)):
-                            strips[strip, k + row, Span(0)] = value
+                        for each, value in enumerate(_square(right, turned[1], first + k, column + strip * LANES)):
+                            strips[strip, k + each, Span(0)] = value
                     scales.append(_round(strips[strip], strips[strip]))
                 is_last = (part + 1) // count
                 following = first + is_last * run, column + width - is_last * count * width
@@ -151,23 +150,21 @@ def _add_tile(out: Tensor, tile: Tensor, strips: Tensor, scales: list[Value]) ->
             out[place] = fma(total.value.as_floats(), tile[row, pairs] * scales[strip], out[place])
 
 
-def _round(vectors: Tensor, pairs: Tensor, shared: Callable[[Value], Value] = lambda x: x) -> Value:
-    """Returns each lane's scale. Numbers 16 places apart in a run make a pair, in the halves of a word."""
+def _round(vectors: Tensor, pairs: Tensor, is_one_run: bool = False) -> Value:
+    """Each lane is a run, unless all are one. Numbers 16 places apart in a run share a word. Returns the scales."""
     largest = Variable(vector(0).bits_as(INTS))  # as integers, among which a NaN is the largest
     for index in loop(vectors.shape[0]):
         largest.value = maximum(largest.value, vectors[index, Span(0)].bits_as(INTS) & (2**31 - 1))
-    scale = maximum(shared(largest.value).bits_as(FLOATS), 1e-30) / _LEVELS
+    if is_one_run:
+        largest.value = across_lanes(maximum, largest.value)
+    scale = maximum(largest.value.bits_as(FLOATS), 1e-30) / _LEVELS
     factor = 1 / scale
-    apart = 1 if shared is _largest_lane else LANES
+    apart = 1 if is_one_run else LANES
     for index in loop(vectors.shape[0] // 2):
         first = index + index // apart * apart
         low, high = (fma(vectors[place, Span(0)], factor, ROUNDER).bits_as(INTS) for place in (first, first + apart))
         pairs[index, Span(0)] = ((low & 0xFFFF) | (high << 16)).bits_as(FLOATS)
     return scale
-
-
-def _largest_lane(x: Value) -> Value:
-    return Value(INTS(None)) + across_lanes(maximum, x)
 
 
 def _square(source: Tensor, is_turned: bool, row: Value, column: Value) -> list[Value]:
@@ -190,7 +187,7 @@ def _fetch_share(
         prefetch(source[row + line // across].window(Span(column + line % across * LANES)).address)
 
 
-def _inside(start: Index, total: int) -> Span:
+def _inside(start: Value, total: int) -> Span:
     return Span(start, minimum(total - start, LANES)) if total % LANES else Span(start)
 
 
