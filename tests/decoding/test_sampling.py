@@ -36,7 +36,7 @@ def draw(model, count, tokens, **options):
 @pytest.mark.slow
 def test_three_tokens_follow_the_enumerated_joint(model):
     chances = np.random.default_rng(0).dirichlet([8] * 4, size=4)
-    results, counts = draw(over(model, np.log(chances)), 3000, 3, method="anchor_lw")
+    results, counts = draw(tiny.masks_like(over(model, np.log(chances)), FIRST), 3000, 3, method="anchor_lw")
     outcomes = list(itertools.product(range(4), repeat=3))
     expected = [3000 * chances[0, a] * chances[a, b] * chances[b, c] for a, b, c in outcomes]
     assert scipy.stats.chisquare([counts[outcome] for outcome in outcomes], expected).pvalue > 0.01

@@ -22,7 +22,7 @@ from tidar_jax.training import hosts
 from tidar_jax.training.trainer import Recipe, TrainState, train_step
 
 _PROCESS_BYTES = 1_200_000_000  # on a CPU: Python, JAX, the compiled programs, and what the allocator holds on to
-_SHARE_OF_MATMUL_RATE = 0.5  # about what a step reaches
+_SHARE_OF_MATMUL_RATE, _SHARE_IN_INT16 = 0.5, 0.9  # about what a step reaches of XLA's
 
 
 @dataclasses.dataclass(frozen=True)
@@ -118,6 +118,7 @@ def report(config: TrainConfig, recipe: Recipe) -> str:
     size, execution = measure(config, recipe), recipe.model.execution
     tokens, mesh = config.batch_size * config.data.sequence_length, jax.sharding.get_abstract_mesh()
     axes = "".join(f", {axis} {devices}" for axis, devices in mesh.shape.items())
+    dtype = "int16" if execution.int16 else execution.dtype
     process = 0 if execution.on_accelerator or has_mesh() else _PROCESS_BYTES
     peak = process + max(size.total_bytes, size.weight_bytes + size.response_bytes)
     held = gigabytes(process=process, weights=size.weight_bytes, optimiser=size.optimizer_bytes)
@@ -130,7 +131,7 @@ def report(config: TrainConfig, recipe: Recipe) -> str:
     lines = {
         "Parameters": f"{size.trained_parameters:,} trained, {size.frozen_parameters:,} frozen",
         "Tokens": f"{tokens:,} a step, {tokens * config.steps:,} in {config.steps:,} steps",
-        "Devices": f"{max(mesh.size, 1)} x {jax.devices()[0].device_kind}{axes}, computing in {execution.dtype}",
+        "Devices": f"{max(mesh.size, 1)} x {jax.devices()[0].device_kind}{axes}, computing in {dtype}",
         "Memory per device": f"{peak / 1e9:.2f} GB: {held}, and the largest of {in_turn}",
     }
     if seconds := _seconds_of_a_step(config, recipe):
@@ -153,7 +154,8 @@ def _seconds_of_a_step(config: TrainConfig, recipe: Recipe) -> float | None:
         x, weight = (jnp.full((size, model.config.width), 0.3, model.execution.dtype) for size in sizes)
         product = jax.jit(lambda x, weight: jax.lax.fori_loop(0, 2, lambda _, x: x @ weight.T @ weight, x))
         seconds = min(timeit.repeat(lambda: product(x, weight).block_until_ready(), number=1, repeat=3))
-    rate = _SHARE_OF_MATMUL_RATE * 8 * len(x) * weight.size / seconds * max(jax.sharding.get_abstract_mesh().size, 1)
+    share = _SHARE_IN_INT16 if model.execution.int16 else _SHARE_OF_MATMUL_RATE
+    rate = share * 8 * len(x) * weight.size / seconds * max(jax.sharding.get_abstract_mesh().size, 1)
     return float(flops) * config.batch_size * (4 / 3 if config.remat else 1) / rate
 
 
