@@ -66,8 +66,16 @@ class Parameter(NamedTuple):
         return self.collection == "params" and not self.is_vector
 
 
-_HEAD_SPREADS = {"hidden": 0.5, "tokens": 0.5, "facts": 2, "gate_up": 1, "down": 1, "direction": 0, "scalars": 0}
-_HEAD_SPREADS |= {"verified": 0.5}
+_HEAD_SPREADS = {
+    "hidden": 0.5,
+    "verified": 0.5,
+    "tokens": 0.5,
+    "facts": 2,
+    "gate_up": 1,
+    "down": 1,
+    "direction": 0,
+    "scalars": 0,
+}
 # By the end of each one's path.
 PARAMETERS = {
     "embedding": Parameter("params", ("vocab", "width"), 0.02),

@@ -67,12 +67,17 @@ class MaskLoss(Loss):
         return 1.0
 
     def _draft_loss(
-        self, model: Transformer, weights: Params, examples: Examples, clean: Array, masked: Array
+        self,
+        model: Transformer,
+        weights: Params,
+        examples: Examples,
+        clean: Array,
+        masked: Array,
+        teacher: Array | None,
     ) -> tuple[Array, Metrics]:
         """The diffusion term, plus the draft head's loss if there is a head."""
         batch, masks, has_head = examples.batch, examples.masks, _drafter(model).head_width > 0
         label, output = jnp.take_along_axis(batch.tokens, masks.index, axis=1), model.output_weights(weights)
-        teacher = None if "params" in self.trains else examples.teacher_rows(clean)
         head_inputs = jax.vmap(_head_inputs)(batch, masks, clean) if has_head else None
         targets = Targets(examples.mask_weight, label, teacher, head_inputs)
 
@@ -100,7 +105,7 @@ class AdapterLoss(MaskLoss):
 
     def __call__(self, model: Transformer, weights: Params, examples: Examples) -> tuple[Array, Metrics]:
         clean, masked = self.hidden_states(model, weights, examples)
-        return examples.mean(self._draft_loss(model, weights, examples, clean, masked))
+        return examples.mean(self._draft_loss(model, weights, examples, clean, masked, examples.teacher_rows(clean)))
 
     def masks_for(self, drafter: DrafterConfig, sequence: Batch, key: Array) -> MaskRows:
         blocks = sampled_blocks(key, sequence, drafter, self.config.slot_decay if self._cuts_blocks(drafter) else 1.0)
@@ -127,7 +132,7 @@ class FullLoss(MaskLoss):
         if self.config.masking == "none":  # the compiler drops the mask rows
             loss = causal_loss(model, weights, examples, clean)
             return examples.mean((loss, {"causal_loss": loss}))
-        loss, metrics = self._draft_loss(model, weights, examples, clean, masked)
+        loss, metrics = self._draft_loss(model, weights, examples, clean, masked, teacher=None)
         if alpha:
             metrics["causal_loss"] = causal_loss(model, weights, examples, clean)
             loss = (alpha * metrics["causal_loss"] + loss) / (1 + alpha)

@@ -1,4 +1,4 @@
-"""The matmul of a train step and its gradients, in 16-bit integers, which x86 multiplies twice as fast as float32.
+"""The matmul of a train step and its gradients, in 16-bit integers, which x86 multiplies faster than float32.
 
 Each run of up to 256 numbers along a sum is rounded to 5,793 even levels, which is about as close as bfloat16 comes.
 Operands and results are plain float32 matrices.
@@ -32,7 +32,7 @@ from tidar_jax.ops.cpu.language import (
     vector,
     where,
 )
-from tidar_jax.ops.cpu.maths import ROUNDER, across_lanes, clear, transpose
+from tidar_jax.ops.cpu.maths import ROUNDER, across_lanes, clear, even_share, transpose
 from tidar_jax.ops.cpu.runtime import Grid, floats, launch, require_shape
 from tidar_jax.ops.xla import InStack, Matrix
 
@@ -196,5 +196,5 @@ def _swapped(pair: tuple[Any, ...], is_turned: bool) -> tuple[Any, ...]:
 
 
 def _even_block(total: int, most: int, multiple: int) -> int:
-    """The size of the fewest, and most equal, blocks of at most `most`."""
-    return math.ceil(total / math.ceil(total / most) / multiple) * multiple
+    """`even_share`, rounded up to a `multiple`."""
+    return -(-even_share(total, most) // multiple) * multiple

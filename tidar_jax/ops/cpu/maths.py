@@ -33,8 +33,8 @@ _LN_2 = 0.693359375, -2.12194440e-4  # the first part has few bits, so that its 
 def tiling(rows: int, columns: int) -> tuple[int, int]:
     """How many of these rows, and of these columns of a vector each, have their sums in registers at once."""
     registers = target().registers
-    rows = _even_share(rows, min(12, registers - 2))
-    return rows, _even_share(columns, (registers - 1) // (rows + 1))
+    rows = even_share(rows, min(12, registers - 2))
+    return rows, even_share(columns, (registers - 1) // (rows + 1))
 
 
 def sweeps(rows: int, columns: int) -> int:
@@ -131,6 +131,6 @@ def padded(width: int) -> int:
     return (-(-width // LANES) | 1) * LANES
 
 
-def _even_share(total: int, most: int) -> int:
+def even_share(total: int, most: int) -> int:
     """The size of the fewest, and most equal, parts of at most `most`."""
     return -(-total // -(-total // most))
