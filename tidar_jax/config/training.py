@@ -261,6 +261,7 @@ class TrainConfig:
         output_dir: The run's folder. Running the same config again resumes it.
         model: A Hugging Face folder or id.
         init_from: Start from the weights in a run's folder, one of its checkpoints/STEP, a drafter file or an export.
+        head_from: Start a new drafter's head from that of this model, which must have the same tokenizer.
         architecture: Start from random weights of this shape, with only the tokenizer taken from model.
         recipe: adapter trains a drafter on the frozen model; full trains every weight, as the paper does.
         template_args: Passed to the chat template, and recorded for decoding.
@@ -307,11 +308,13 @@ class TrainConfig:
     keep_checkpoints: int = 3
     keep_every: int | None = None
     dry_run: bool = False
+    head_from: str | None = None
 
     def __post_init__(self) -> None:
         require(self.model or self.init_from, "model is required: a Hugging Face folder or id")
+        require(not (self.head_from and self.init_from), "give head_from or init_from, not both")
         require(self.output_dir, "output_dir must not be empty")
-        for path in (self.output_dir, self.model, self.init_from or ""):
+        for path in (self.output_dir, self.model, self.init_from or "", self.head_from or ""):
             local_path(path)
         object.__setattr__(self, "wandb", _wandb_project(self.wandb))
         require_choice("recipe", self.recipe, RecipeName)

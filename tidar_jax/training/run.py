@@ -117,8 +117,9 @@ def _train(config: TrainConfig, execution: Execution, loss: Loss | None, progres
 def _first_weights(config: TrainConfig, execution: Execution, saved: Description | None) -> Bundle:
     if config.init_from and saved:  # what it first started from may be gone by now
         return starting_model(dataclasses.replace(config, init_from=config.output_dir), execution.dtype)
-    if saved and saved["drafter"]:  # what the config leaves out stays as it was, whatever the defaults are now
-        config = dataclasses.replace(config, drafter=DrafterChoices(**vars(drafter_config(saved["drafter"]))))
+    if saved and saved["drafter"]:  # the checkpoint's drafter stands, whatever the defaults and head_from hold now
+        drafter = DrafterChoices(**vars(drafter_config(saved["drafter"])))
+        config = dataclasses.replace(config, drafter=drafter, head_from=None)
     revision = inputs.revision if (inputs := recorded_inputs(saved)) else None
     if not (config.init_from or saved):
         dry_run.require_room_to_load(recipe_for(config, transformer_for(config, *starting_shapes(config))))

@@ -12,17 +12,18 @@ from tidar_jax.config.mesh import MeshConfig
 from tidar_jax.config.model import DrafterConfig, ModelConfig
 from tidar_jax.config.training import TrainConfig
 from tidar_jax.model.transformer import Transformer, fresh_drafter
-from tidar_jax.model.weights import as_weights
+from tidar_jax.model.weights import as_weights, place
 from tidar_jax.ops.device import Execution, choose_execution, training_dtype, trains_in_int16
 from tidar_jax.ops.sharding import make_mesh
 from tidar_jax.storage.drafter_file import attach
 from tidar_jax.storage.hf_config import read_config
 from tidar_jax.storage.hub import local_folder
-from tidar_jax.storage.open import on_devices, open_model, open_saved
+from tidar_jax.storage.open import on_devices, open_model, open_saved, with_bundled_drafter
 from tidar_jax.storage.pretrained import Bundle
 from tidar_jax.storage.run import CHECKPOINTS
 from tidar_jax.text.tokenizer import Tokenizer
 from tidar_jax.text.tokenizer_files import TOKENIZER_FILES
+from tidar_jax.training.head_transfer import transferred_head
 from tidar_jax.training.losses import LOSSES
 from tidar_jax.training.trainer import Loss, Optimizer, Recipe
 
@@ -51,12 +52,16 @@ def starting_model(config: TrainConfig, dtype: str, revision: str | None = None)
             is_block_diffusion and config.objective.masking != "none", f"clean_attention block needs masks, {needs}"
         )
     if bundle.drafter:
+        require(not config.head_from, f"head_from is for a new drafter, and {config.model} has one")
         for name in _SHAPE_FIELDS:
             saved, source = getattr(bundle.drafter, name), config.init_from or config.model
             require(getattr(drafter, name) == saved, f"drafter.{name} must stay {saved}, as in {source}")
     else:
         model = Transformer(bundle.config, drafter)
         params = {**params, "drafter": fresh_drafter(model, params["params"], key)}
+        if config.head_from:
+            source = with_bundled_drafter(open_model(config.head_from, "bfloat16"))
+            params["drafter"] |= place({"head": transferred_head(source, bundle, drafter)})
     template_args = {**bundle.template_args, **config.template_args}
     return dataclasses.replace(bundle, params=params, drafter=drafter, template_args=template_args)
 
