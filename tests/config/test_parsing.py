@@ -31,6 +31,7 @@ ODD = {
     "digits": (f"steps: {'9' * 5000}", "5000 digits"),
     "layers": ("recipe: full\narchitecture: {layers: 1000000000}", "layers must be between 1 and 512"),
     "heads": ("recipe: full\narchitecture: {kv_heads: 0}", "kv_heads must be between 1"),
+    "head_vocab": ("drafter: {head_vocab: 1000}", "head_vocab must be a multiple of 16"),
     "rank": ("drafter: {lora_rank: 1000000000}", "lora_rank must be between"),
 }
 

@@ -234,6 +234,7 @@ class DrafterConfig:
             require_choice("each of drafter.lora_targets", target, ProjectionName)
         require_range("drafter.head_width", self.head_width, 0, _LARGEST_DRAFTER_WIDTH)
         require_range("drafter.head_vocab", self.head_vocab, 0)
+        require(self.head_vocab % 16 == 0, f"drafter.head_vocab must be a multiple of 16, not {self.head_vocab}")
 
 
 # The shapes of published models, for tests and benchmarks that need their sizes but not their weights.

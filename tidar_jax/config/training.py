@@ -145,7 +145,7 @@ class DrafterChoices:
         lora_targets: The projections that get a LoRA.
         head_width: Width of the draft head, which conditions each draft on the tokens before it; 0 for none.
         clean_attention: With block, a clean row sees to the end of its block: the Block Diffusion baseline.
-        head_vocab: The head drafts the first this many tokens by itself, also where there is no mask; 0 for none.
+        head_vocab: How many of the first tokens the head can draft with no mask: a multiple of 16, or 0 for none.
     """
 
     block_size: int | None = None
