@@ -3,6 +3,7 @@
 Much of what a head learns is about the language, and a small model teaches that far more cheaply than a large one.
 """
 
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
@@ -25,10 +26,13 @@ def transferred_head(source: Bundle, target: Bundle, drafter: DrafterConfig) -> 
     require(has_same_tokens, "head_from needs a model with the same tokenizer and chat template")
     head = {name: np.asarray(weight, np.float32) for name, weight in source.params["drafter"]["head"].items()}
     count = min(_TOKENS, source.config.vocab_size, target.config.vocab_size)
-    old, new = (np.float32(Transformer(each.config).output_weights(each.params)[:count]) for each in (source, target))
+    outputs = (Transformer(each.config).output_weights(each.params)[:count] for each in (source, target))
+    old, new = (np.asarray(table, np.float32) for table in outputs)
     old_width, new_width = source.config.width, target.config.width
 
-    to_old = _least_squares(*(np.asarray(unit_rms(table)) for table in (new, old)))  # of a token's embedding
+    to_old = _least_squares(
+        *(np.asarray(unit_rms(jnp.asarray(table))) for table in (new, old))
+    )  # of a token's embedding
     head["tokens"] = np.hstack([part @ to_old.T for part in np.split(head["tokens"], 3, axis=1)])
     head["direction"] = to_old @ head["direction"] * (new_width / old_width) ** 0.5
 

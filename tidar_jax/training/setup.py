@@ -60,8 +60,8 @@ def starting_model(config: TrainConfig, dtype: str, revision: str | None = None)
         model = Transformer(bundle.config, drafter)
         params = {**params, "drafter": fresh_drafter(model, params["params"], key)}
         if config.head_from:
-            source = with_bundled_drafter(open_model(config.head_from, "bfloat16"))
-            params["drafter"] |= place({"head": transferred_head(source, bundle, drafter)})
+            donor = with_bundled_drafter(open_model(config.head_from, "bfloat16"))
+            params["drafter"] |= place({"head": transferred_head(donor, bundle, drafter)})
     template_args = {**bundle.template_args, **config.template_args}
     return dataclasses.replace(bundle, params=params, drafter=drafter, template_args=template_args)
 
