@@ -14,14 +14,18 @@ from tidar_jax.storage.drafter_file import drafter_config, write_drafter
 from tidar_jax.storage.open import BUNDLED_DRAFTER, open_model
 from tidar_jax.storage.pretrained import open_tensors
 
+LARGE = dataclasses.replace(tiny.SMOLLM2_SHAPE, width=2048, mlp_width=8192, layers=24, heads=32, kv_heads=32)
 
-def test_the_file_is_small_and_holds_exactly_the_weights_that_the_model_declares():
-    file = open_tensors(BUNDLED_DRAFTER)
+
+@pytest.mark.parametrize(("size", "shape", "limit"), [("135M", tiny.SMOLLM2_SHAPE, 12e6), ("1.7B", LARGE, 25e6)])
+def test_the_file_is_small_and_holds_exactly_the_weights_that_the_model_declares(size, shape, limit):
+    path = BUNDLED_DRAFTER.with_name(f"smollm2-{size.lower()}-instruct.safetensors")
+    file = open_tensors(path)
     header = json.loads(file.metadata()["tidar_jax"])
-    drafter = drafter_config(header["drafter"])
-    assert BUNDLED_DRAFTER.stat().st_size <= 12e6
-    assert (header["format_version"], header["base"]["name"], drafter.block_size) == (3, tiny.SMOLLM2, 8)
-    model = Transformer(tiny.SMOLLM2_SHAPE, drafter)
+    drafter, name = drafter_config(header["drafter"]), f"HuggingFaceTB/SmolLM2-{size}-Instruct"
+    assert path.stat().st_size <= limit
+    assert (header["format_version"], header["base"]["name"], drafter.block_size) == (3, name, 8)
+    model = Transformer(shape, drafter)
     declared = flatten_dict(jax.eval_shape(model.random_params, jax.random.key(0))["drafter"], sep="/")
     stored = {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
     assert stored == {name: weight.shape for name, weight in declared.items()}
