@@ -30,9 +30,8 @@ def transferred_head(source: Bundle, target: Bundle, drafter: DrafterConfig) -> 
     old, new = (np.asarray(table, np.float32) for table in outputs)
     old_width, new_width = source.config.width, target.config.width
 
-    to_old = _least_squares(
-        *(np.asarray(unit_rms(jnp.asarray(table))) for table in (new, old))
-    )  # of a token's embedding
+    embeddings = (np.asarray(unit_rms(jnp.asarray(table))) for table in (new, old))
+    to_old = _least_squares(*embeddings)  # a token's new embedding to its old one
     head["tokens"] = np.hstack([part @ to_old.T for part in np.split(head["tokens"], 3, axis=1)])
     head["direction"] = to_old @ head["direction"] * (new_width / old_width) ** 0.5
 
