@@ -2,10 +2,12 @@
 
     python benchmarks/training_step.py --length 1024
 
-Both start from the same weights, tokens and blocks, in float32, and take clipped AdamW steps. The losses must agree.
+Both start from the same weights, tokens and blocks, and take clipped AdamW steps. In float32 the losses must agree.
+We are also timed in int16, our default on x86. On a CPU with bfloat16 arithmetic, PyTorch's autocast may be faster.
 """
 
 import argparse
+import dataclasses
 import statistics
 import time
 from collections.abc import Iterator
@@ -79,8 +81,10 @@ def main() -> None:
     tokens = np.random.default_rng(0).integers(bundle.config.vocab_size, size=positions.shape, dtype=np.int32)
     batch = Batch(tokens, positions, np.ones_like(tokens), positions > 0)
 
-    def our_steps() -> Iterator[float]:
-        state, frozen = recipe.start(into_stacks(bundle.params, bundle.config))
+    def our_steps(dtype: str) -> Iterator[float]:
+        chosen = dataclasses.replace(config, dtype=dtype)
+        recipe = recipe_for(chosen, transformer_for(chosen, bundle.config, bundle.drafter))
+        state, frozen = recipe.start(into_stacks(starting_model(chosen, "float32").params, bundle.config))
         for _ in range(flags.steps):
             state, metrics = jax.block_until_ready(train_step(recipe, state, frozen, batch, key))
             yield float(metrics["loss"])
@@ -94,10 +98,11 @@ def main() -> None:
         [float(recipe.optimizer.schedule(n)) for n in steps],
         np.asarray(bundle.params["drafter"]["masks"]),
     )
-    ours, our_losses = timed("tidar-jax", our_steps())
+    ours = {dtype: timed(dtype, our_steps(dtype)) for dtype in ("float32", "int16")}
     theirs, their_losses = timed("PyTorch", pytorch_steps(mask_vectors, each_steps, rates))
-    np.testing.assert_allclose(our_losses, their_losses, rtol=1e-3)
-    print(f"{flags.length} tokens: {ours:.2f} s against {theirs:.2f} s, {theirs / ours:.2f}x")
+    np.testing.assert_allclose(ours["float32"][1], their_losses, rtol=1e-3)
+    for dtype, (seconds, _) in ours.items():
+        print(f"{flags.length} tokens, {dtype}: {seconds:.2f} s against {theirs:.2f} s, {theirs / seconds:.2f}x")
 
 
 if __name__ == "__main__":
