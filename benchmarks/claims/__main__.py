@@ -29,10 +29,8 @@ def main() -> None:
     parser.add_argument("--output", type=Path, default=Path("runs/claims"))
     parser.add_argument("--new_tokens", type=int, default=32)
     flags = parser.parse_args()
-    config, files = (
-        train_config(flags.config),
-        [flags.prompts / f"{kind}_eval.jsonl" for kind in ("math", "code", "chat")],
-    )
+    config = train_config(flags.config)
+    files = [flags.prompts / f"{kind}_eval.jsonl" for kind in ("math", "code", "chat")]
     study = Study(config, files, flags.prompts / "gsm8k_test.jsonl", flags.output, flags.new_tokens)
     flags.output.mkdir(parents=True, exist_ok=True)
     for name in flags.parts or PARTS:
