@@ -17,10 +17,11 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from benchmarks.interfaces.commands import COMMANDS
+from benchmarks.interfaces.features import FEATURES
 from benchmarks.interfaces.overheads import OVERHEADS
 from benchmarks.interfaces.sizes import JOBS
 
-SIZED = JOBS | COMMANDS
+SIZED, COMPARED = JOBS | COMMANDS, OVERHEADS | FEATURES
 
 
 def measure(name: str, size: int) -> str:
@@ -43,9 +44,9 @@ def in_fresh_process(function: Callable[..., str], *arguments: object) -> str:
 def main() -> None:
     os.environ["HF_DATASETS_OFFLINE"] = "1"  # or reading a local file reports it to the library's makers
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("names", nargs="*", help=", ".join([*SIZED, *OVERHEADS]))
-    for name in parser.parse_args().names or [*SIZED, *OVERHEADS]:
-        calls = [(OVERHEADS[name],)] if name in OVERHEADS else [(measure, name, size) for size in SIZED[name][1]]
+    parser.add_argument("names", nargs="*", help=", ".join([*SIZED, *COMPARED]))
+    for name in parser.parse_args().names or [*SIZED, *COMPARED]:
+        calls = [(COMPARED[name],)] if name in COMPARED else [(measure, name, size) for size in SIZED[name][1]]
         print(name, *(in_fresh_process(*call) for call in calls), sep=" | ", flush=True)
 
 

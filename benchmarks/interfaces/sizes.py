@@ -10,6 +10,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import jax
+import numpy as np
 import pyarrow
 import pyarrow.parquet
 from array_record.python.array_record_module import ArrayRecordWriter
@@ -64,8 +66,54 @@ def chat_turns(size: int, _: Path) -> Run:
         for text in arithmetic_problems(size, seed=6):
             chat.send(text)
 
-    talk()
-    return talk
+    return after_one_call(talk)
+
+
+def scored_tokens(size: int, _: Path) -> Run:
+    tokens = load().tokenizer.encode(" ".join(arithmetic_problems(100, seed=11)))[:size]
+    return after_one_call(lambda: load().score("Write some sums.", tokens))
+
+
+def answers(size: int, _: Path) -> Run:
+    options = {"n": size, "temperature": 1.0, "seed": 0, "logprobs": True, "max_new_tokens": 16}
+    return after_one_call(lambda: endless(load()).generate("Name a fruit.", **options))
+
+
+def engine_requests(size: int, _: Path) -> Run:
+    (engine := load().engine(256, elastic=True, batch_size=4)).warm_up()
+
+    def run() -> None:
+        for text in arithmetic_problems(size, seed=12):
+            engine.submit(text, max_new_tokens=8)
+        while len(engine):
+            engine.step()
+
+    return run
+
+
+def rollout_tokens(size: int, _: Path) -> Run:
+    model, prompts = endless(load()), np.arange(100, 132).reshape(4, 8)
+    rollout = jax.jit(model.rollout_function(max_new_tokens=size, temperature=1.0))
+    return after_one_call(lambda: jax.block_until_ready(rollout(model.params, prompts, prompts > 0, jax.random.key(0))))
+
+
+def notebook_tokens(size: int, _: Path) -> Run:
+    """As the first notebook streams."""
+    model, options = endless(load()), {"max_new_tokens": size, "passes": 1, "method": "ar"}
+    next(model.updates(["Tell me a long story."], **options))
+
+    def run() -> None:
+        pieces = []
+        for update in model.updates(["Tell me a long story."], **options):
+            pieces.append(update.text)
+            tidar_jax.passes_html(pieces, "")
+
+    return run
+
+
+def after_one_call(run: Run) -> Run:
+    run()
+    return run
 
 
 def export_layers(size: int, folder: Path) -> Run:
@@ -117,6 +165,11 @@ JOBS: Jobs = {
     "prompt_count": (prompt_count, (1, 100, 1000)),
     "new_tokens": (new_tokens, (200, 2000)),
     "chat_turns": (chat_turns, (3, 30)),
+    "scored_tokens": (scored_tokens, (200, 2000)),
+    "answers": (answers, (8, 80)),
+    "engine_requests": (engine_requests, (8, 80)),
+    "rollout_tokens": (rollout_tokens, (16, 160)),
+    "notebook_tokens": (notebook_tokens, (200, 2000)),
     "decode_layers": (decode_layers, (3, 28)),
     "export_layers": (export_layers, (3, 28)),
     **{
