@@ -192,7 +192,7 @@ class Model:
         """Text and results in any order, at least every `passes` passes: what `generate` and `stream` are made of.
 
         Args:
-            passes: Left out, 4 on a CPU and 16 on an accelerator.
+            passes: Left out, 0.15 seconds' worth on the CPU kernels, 16 on an accelerator, and otherwise 4.
             prefix: From `prefix_cache`. It brings what earlier calls have read.
             one_off: The process makes no other call, so a short job need not load programs ahead of their use.
         """

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import tiny
 
+import tidar_jax
 from tests.decoding.test_lossless import assert_same, random_case
 from tidar_jax import Draft, Drafter, InputError, Layout, Method
 
@@ -58,6 +59,18 @@ def test_a_request_whose_logits_overflow_fails_alone(model):
     later = engine.submit([4])  # into the slot that was spoilt
     outputs = {index: result.token_ids for index, result in results_of(engine).items()}
     assert outputs == {sound: [4, 5, 6, 7, 8], later: [5, 6, 7, 8, 9]}
+
+
+@pytest.mark.parametrize(("stop", "seconds", "passes"), [([], 0.01, 15), (["zzzzz"], 0.01, 5), (["zzzzz"], 0.2, 1)])
+def test_on_the_cpu_kernels_the_clock_paces_visits_to_the_host(folder, stop, seconds, passes):
+    model = tidar_jax.load(folder)
+    model.tokenizer.eos_ids = ()
+    engine = model.engine(64, batch_size=1, method="ar")
+    engine.submit("a", stop=stop, max_new_tokens=40)
+    while not engine.step():
+        pass
+    engine._batches[1].seconds_per_pass = seconds
+    assert [len(update.token_ids) for update in engine.step()] == [passes]
 
 
 def test_sampled_requests_get_fresh_seeds(model):

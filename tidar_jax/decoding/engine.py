@@ -5,7 +5,7 @@ import math
 import time
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -31,10 +31,18 @@ from tidar_jax.text.tokenizer import Tokenizer, Transcript
 
 # Passes between visits to the host, which is when text appears and Ctrl-C is felt.
 LONGEST_RUN = 64
-_STREAMING_RUN = 4
 _COSTLY_VISIT = 4  # on an accelerator a visit takes as long as a pass, so visits are this many times rarer
 _PATIENCE = 3  # steps before moving to a smaller batch. A client that has had its answer often asks again at once
 
+
+class _Pace(NamedTuple):
+    """How soon the host looks again. A visit takes 3 ms, so the clock decides wherever that cannot change a token."""
+
+    seconds: float
+    passes: int
+
+
+_STREAMING, _WATCHING_FOR_STOPS = _Pace(0.15, 4), _Pace(0.05, 1)
 _NOT_FINITE = "the model's logits are not finite: its weights are damaged, or overflow this dtype (try float32)"
 
 
@@ -130,10 +138,8 @@ class Engine:
 
     def step(self, passes: int | None = None) -> list[Update]:
         """Fill the free slots, run up to `passes` passes, and return what is new, which may be nothing."""
-        rarity = _COSTLY_VISIT if self._weights[1].execution.on_accelerator else 1
-        require_range(
-            "passes", passes := rarity * _STREAMING_RUN if passes is None else whole_number("passes", passes), 1
-        )
+        passes = self._passes_at(_STREAMING) if passes is None else whole_number("passes", passes)
+        require_range("passes", passes, 1)
         if not len(self):
             return []
         with running_on(self._mesh):
@@ -144,7 +150,7 @@ class Engine:
             admitted = self._admit()
             # The host looks sooner while a first token is due, and whenever text can end a request.
             if any(each.request.config.stop for each in self._running.values()):
-                passes = min(passes, rarity)
+                passes = min(passes, self._passes_at(_WATCHING_FOR_STOPS))
             seconds = self._advance(passes if all(each.transcript.token_ids for each in self._running.values()) else 1)
             for slot, running in self._running.items():
                 if slot in admitted:
@@ -156,6 +162,12 @@ class Engine:
     def passes_in(self, seconds: float) -> int:
         """About how many passes take this long, going by the last ones."""
         return min(max(round(seconds / self._batches[self._size].seconds_per_pass), 1), LONGEST_RUN)
+
+    def _passes_at(self, pace: _Pace) -> int:
+        execution = self._weights[1].execution
+        if execution.on_cpu_kernels:
+            return self.passes_in(pace.seconds)
+        return pace.passes * (_COSTLY_VISIT if execution.on_accelerator else 1)
 
     def warm_up(self) -> None:
         """Compile every program of an idle engine now, so that no request waits for one."""
