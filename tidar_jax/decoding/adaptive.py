@@ -111,8 +111,8 @@ def search(time: Callable[[int], dict[int, float]], first: int, allowed: range, 
             break
         if price(rows) < 1 + _CHEAP * gain and 2 * rows in allowed:
             rows *= 2
-        elif price(rows) > 1 + _DEAR * gain and rows // 2 in allowed:
-            rows //= 2
+        elif price(rows) > 1 + _DEAR * gain and math.ceil(rows / 2) in allowed:
+            rows = math.ceil(rows / 2)
     best = max(tried, key=promise)
     return tried[best] if promise(best) > _MARGIN else {1: tried[best][1]}
 
