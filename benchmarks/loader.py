@@ -43,7 +43,7 @@ def measure(config: TrainConfig, steps: int) -> str:
     started = time.process_time()
     parts = tokenise(config, tokenizer, {}, Progress(disable=True))
     batches = Corpus(config, parts).batches(slice(0, BATCH_SIZE // HOSTS))
-    read = sum(np.count_nonzero(batch.documents) for batch in itertools.islice(batches, steps))
+    read = sum(np.count_nonzero(batch.segment_ids) for batch in itertools.islice(batches, steps))
     seconds, peak = time.process_time() - started, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
     tokens, sequences = (sum(part.summary[name] for part in parts[0]) for name in ("tokens", "sequences"))
     return f"{(read or tokens) / seconds:>14,.0f}{peak:>10.0f}{1 - tokens / sequences / LENGTH:>9.2%}"
