@@ -49,7 +49,7 @@ def test_no_modules_import_each_other():
     "name",
     [
         pytest.param("custom_drafter", marks=pytest.mark.slow),
-        pytest.param("custom_loss", marks=pytest.mark.slow),
+        pytest.param("custom_loss", marks=pytest.mark.exhaustive),
         pytest.param("grpo", marks=pytest.mark.exhaustive),
     ],
 )
