@@ -226,6 +226,16 @@ def test_shards_load_like_one_file(tmp_path, folder):
         tidar_jax.load(tmp_path)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_tensors_that_are_joined_may_differ_in_dtype(copy, dtype):
+    names = [f"model.layers.0.self_attn.{letter}_proj.weight" for letter in "qkv"]
+    kinds = dict(zip(names, ["float16", "bfloat16", "float32"], strict=True))
+    edit_tensors(copy, lambda tensors: tensors.update({name: tensors[name].astype(kinds[name]) for name in names}))
+    stored = load_file(copy / "model.safetensors")
+    joined = read_base(str(copy), dtype).params["params"]["layer_0"]["qkv"]["weight"]
+    np.testing.assert_array_equal(joined, np.concatenate([stored[name].astype(dtype) for name in names]), strict=True)
+
+
 def test_damaged_folders_name_the_file(tmp_path):
     weights = tiny.write_model(tmp_path) / "model.safetensors"
     weights.write_bytes(weights.read_bytes()[:-100])

@@ -94,7 +94,7 @@ def read_base(name: str, dtype: str | None, revision: str | None = None) -> Bund
 
 
 SHARD_BYTES = 2 * 10**9
-_FLOATS = ("BF16", "F16", "F32", "F64")
+_FLOATS = {"BF16": "bfloat16", "F16": "float16", "F32": "float32", "F64": "float64"}
 
 
 def read_weights(folder: Path, config: ModelConfig, dtype: str | None) -> tuple[Params, str, str]:
@@ -104,13 +104,14 @@ def read_weights(folder: Path, config: ModelConfig, dtype: str | None) -> tuple[
     _check_names(folder, stored, wanted, config.tied)
     weights, fingerprinter = dict[str, Any](), Fingerprinter(config, [folder / name for name in weight_files(folder)])
     for name, shapes in wanted.items():
-        parts = [stored[part].read() for part in shapes]
-        for (part, shape), tensor in zip(shapes.items(), parts, strict=True):
-            require(tensor.shape == shape, f"{folder}: {part} is {tensor.shape}, and config.json implies {shape}")
-            fingerprinter.add(tensor)
-        kept_dtype = (dtype or parts[0].dtype.name) if parts[0].ndim == 2 else "float32"
-        joined = aligned_array((sum(map(len, parts)), *parts[0].shape[1:]), kept_dtype)
-        np.concatenate(parts, out=joined, casting="unsafe")
+        for part, shape in shapes.items():
+            found = stored[part].shape
+            require(found == shape, f"{folder}: {part} is {found}, and config.json implies {shape}")
+        parts = [stored[part] for part in shapes]
+        ends, row = np.cumsum([part.shape[0] for part in parts]), parts[0].shape[1:]
+        joined = aligned_array((ends[-1], *row), (dtype or parts[0].dtype) if row else "float32")
+        for tensor, rows in zip(parts, np.split(joined, ends[:-1]), strict=True):
+            fingerprinter.add(tensor.read(into=rows))
         weights |= place({name: joined + offset if (offset := _offset(family, name)) else joined})
     return unflatten_dict(weights, sep="/"), fingerprinter.finish(), fingerprinter.sampled
 
@@ -142,13 +143,40 @@ def _offset(family: Llama, name: str) -> int:
 
 
 class _Stored(NamedTuple):
-    file: Any
-    name: str
+    """Where a tensor lies. safetensors would read it into small fresh pages, which takes several times as long."""
 
-    def read(self) -> np.ndarray:
-        dtype = self.file.get_slice(self.name).get_dtype()
-        require(dtype in _FLOATS, f"{self.name} is stored as {dtype}, and quantised weights are not supported")
-        return self.file.get_tensor(self.name)
+    path: Path
+    name: str
+    kind: str
+    shape: tuple[int, ...]
+    start: int
+
+    @property
+    def dtype(self) -> str:
+        message = f"{self.name} is stored as {self.kind}, and quantised weights are not supported"
+        require(self.kind in _FLOATS, message)
+        return _FLOATS[self.kind]
+
+    def read(self, into: np.ndarray | None = None) -> np.ndarray:
+        """The tensor as it is stored. `into` gets it too, in its own dtype."""
+        tensor = into if into is not None and into.dtype == self.dtype else aligned_array(self.shape, self.dtype)
+        with self.path.open("rb") as file:
+            file.seek(self.start)
+            require(file.readinto(tensor.view(np.uint8)) == tensor.nbytes, f"{self.path} was cut short as it was read")
+        if into is not None and into is not tensor:
+            np.copyto(into, tensor, casting="unsafe")
+        return tensor
+
+
+def _tensors_in(path: Path) -> list[_Stored]:
+    names = open_tensors(path).keys()  # which also checks the header against the file
+    with path.open("rb") as file:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        entries, start = {name: header[name] for name in names}, file.tell()
+    return [
+        _Stored(path, name, entry["dtype"], tuple(entry["shape"]), start + entry["data_offsets"][0])
+        for name, entry in entries.items()
+    ]
 
 
 def _open_shards(folder: Path, spare: Sequence[str]) -> dict[str, _Stored]:
@@ -157,20 +185,20 @@ def _open_shards(folder: Path, spare: Sequence[str]) -> dict[str, _Stored]:
     renamed = {pattern: usual for family in FAMILIES.values() for pattern, usual in family.renamed.items()}
     unused = re.compile("|".join([*spare, *(pattern for family in FAMILIES.values() for pattern in family.unused)]))
     require(files, f"{folder} has no {WEIGHTS_FILE}; pickled weights are not read")
-    for file in (open_tensors(folder / name) for name in files):
-        for name in file.keys():  # noqa: SIM118  (not a dict)
-            usual_name = name
-            for pattern, replacement in renamed.items():
-                usual_name = re.sub(pattern, replacement, usual_name)
-            require(usual_name not in stored, f"{folder} holds two tensors for {usual_name}")
-            stored[usual_name] = _Stored(file, name)
+    for tensor in (tensor for file in files for tensor in _tensors_in(folder / file)):
+        usual_name = tensor.name
+        for pattern, replacement in renamed.items():
+            usual_name = re.sub(pattern, replacement, usual_name)
+        require(usual_name not in stored, f"{folder} holds two tensors for {usual_name}")
+        stored[usual_name] = tensor
     return {name: tensor for name, tensor in stored.items() if not unused.search(name)}
 
 
 def _check_names(folder: Path, tensors: dict[str, _Stored], wanted: dict[str, Shapes], tied: bool) -> None:
     expected, stored = {part for shapes in wanted.values() for part in shapes}, set(tensors)
     if tied and {HEAD, EMBEDDING} <= stored:
-        equal = np.array_equal(tensors[HEAD].read(), tensors[EMBEDDING].read())
+        head, embedding = tensors[HEAD], tensors[EMBEDDING]
+        equal = head.shape == embedding.shape and np.array_equal(head.read(), embedding.read())
         require(equal, f"{folder}: tie_word_embeddings is true, but {HEAD} differs from the embedding")
         stored.remove(HEAD)
     for fault, names in (("missing", expected - stored), ("unused", stored - expected)):
