@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from benchmarks.families import random_model
+from benchmarks.interfaces.overheads import median_ratios
 from tidar_jax.api import Model
 from tidar_jax.config import model as shapes
 
@@ -45,9 +46,7 @@ def _seconds_of_a_pass(model: Model, options: dict[str, Any]) -> float:
 def _features(family: str) -> str:
     model = random_model(_SHAPES[family])
     _, *turns = ([_seconds_of_a_pass(model, options) for options in _FEATURES.values()] for _ in range(1 + _TURNS))
-    ratios = (statistics.median(turn[index] / turn[0] for turn in turns) for index in range(len(_FEATURES)))
-    costs = (f"{name} {ratio:.2f}" for name, ratio in zip(_FEATURES, ratios, strict=True))
-    return ", ".join([f"{1e3 * statistics.median(turn[0] for turn in turns):.0f} ms", *costs])
+    return f"{1e3 * statistics.median(turn[0] for turn in turns):.0f} ms, {median_ratios(_FEATURES, turns)}"
 
 
 FEATURES: dict[str, Callable[[], str]] = {f"features_{name}": functools.partial(_features, name) for name in _SHAPES}

@@ -2,7 +2,7 @@
 
 import statistics
 import timeit
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 
 import jax
 import psutil
@@ -12,11 +12,16 @@ from benchmarks.interfaces.sizes import load
 from tidar_jax.data.sources import arithmetic_problems
 
 
+def median_ratios(names: Iterable[str], turns: Sequence[Sequence[float]]) -> str:
+    """Each way's median cost, relative to the first's in the same turn."""
+    return ", ".join(
+        f"{name} {statistics.median(turn[index] / turn[0] for turn in turns):.3f}" for index, name in enumerate(names)
+    )
+
+
 def _ratios(ways: dict[str, Callable[[str], float]]) -> str:
-    """Each way's median cost, relative to the first's on the same prompt."""
-    _, *costs = ([way(prompt) for way in ways.values()] for prompt in arithmetic_problems(25, seed=8))
-    ratios = [statistics.median(each[index] / each[0] for each in costs) for index in range(len(ways))]
-    return ", ".join(f"{name} {ratio:.3f}" for name, ratio in zip(ways, ratios, strict=True))
+    _, *turns = ([way(prompt) for way in ways.values()] for prompt in arithmetic_problems(25, seed=8))
+    return median_ratios(ways, turns)
 
 
 def streaming() -> str:

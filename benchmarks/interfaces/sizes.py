@@ -106,7 +106,8 @@ def notebook_tokens(size: int, _: Path) -> Run:
         pieces = []
         for update in model.updates(["Tell me a long story."], **options):
             pieces.append(update.text)
-            tidar_jax.passes_html(pieces, "")
+            if len(pieces) % (1 + len(pieces) // 128) == 0:
+                tidar_jax.passes_html(pieces, "")
 
     return run
 
