@@ -236,6 +236,18 @@ def test_tensors_that_are_joined_may_differ_in_dtype(copy, dtype):
     np.testing.assert_array_equal(joined, np.concatenate([stored[name].astype(dtype) for name in names]), strict=True)
 
 
+def test_a_file_that_is_replaced_while_it_is_read_does_not_mix_two_models(copy, monkeypatch):
+    path, expected = copy / "model.safetensors", read_base(str(copy), None).params
+    others = {name: np.zeros_like(tensor) for name, tensor in load_file(path).items()}
+
+    def replacing(weights):
+        save_tensors(path, others, {"format": "pt"})
+        return jax.device_put(weights)
+
+    monkeypatch.setattr("tidar_jax.storage.pretrained.place", replacing)
+    jax.tree.map(np.testing.assert_array_equal, read_base(str(copy), None).params, expected)
+
+
 def test_damaged_folders_name_the_file(tmp_path):
     weights = tiny.write_model(tmp_path) / "model.safetensors"
     weights.write_bytes(weights.read_bytes()[:-100])

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import hashlib
+import io
 import json
 import math
 import mmap
@@ -100,19 +101,18 @@ _FLOATS = {"BF16": "bfloat16", "F16": "float16", "F32": "float32", "F64": "float
 def read_weights(folder: Path, config: ModelConfig, dtype: str | None) -> tuple[Params, str, str]:
     """The weights on the device, with matrices in `dtype` or else as stored, then their two fingerprints."""
     family = read_family(folder)
-    stored, wanted = _open_shards(folder, family.spare_tensors(config)), family.tensor_map(config)
-    _check_names(folder, stored, wanted, config.tied)
-    weights, fingerprinter = dict[str, Any](), Fingerprinter(config, [folder / name for name in weight_files(folder)])
-    for name, shapes in wanted.items():
-        for part, shape in shapes.items():
-            found = stored[part].shape
-            require(found == shape, f"{folder}: {part} is {found}, and config.json implies {shape}")
-        parts = [stored[part] for part in shapes]
-        ends, row = np.cumsum([part.shape[0] for part in parts]), parts[0].shape[1:]
-        joined = aligned_array((ends[-1], *row), (dtype or parts[0].dtype) if row else "float32")
-        for tensor, rows in zip(parts, np.split(joined, ends[:-1]), strict=True):
-            fingerprinter.add(tensor.read(into=rows))
-        weights |= place({name: joined + offset if (offset := _offset(family, name)) else joined})
+    wanted, weights = family.tensor_map(config), dict[str, Any]()
+    with contextlib.ExitStack() as open_files:
+        stored = _open_shards(folder, family.spare_tensors(config), open_files)
+        _check_tensors(folder, stored, wanted, config.tied)
+        fingerprinter = Fingerprinter(config, [folder / name for name in weight_files(folder)])
+        for name, shapes in wanted.items():
+            parts = [stored[part] for part in shapes]
+            ends, row = np.cumsum([part.shape[0] for part in parts]), parts[0].shape[1:]
+            joined = aligned_array((ends[-1], *row), (dtype or parts[0].dtype) if row else "float32")
+            for part, rows in zip(parts, np.split(joined, ends[:-1]), strict=True):
+                fingerprinter.add(part.read(into=rows))
+            weights |= place({name: joined + offset if (offset := _offset(family, name)) else joined})
     return unflatten_dict(weights, sep="/"), fingerprinter.finish(), fingerprinter.sampled
 
 
@@ -145,7 +145,7 @@ def _offset(family: Llama, name: str) -> int:
 class _Stored(NamedTuple):
     """Where a tensor lies. safetensors would read it into small fresh pages, which takes several times as long."""
 
-    path: Path
+    file: io.BufferedReader
     name: str
     kind: str
     shape: tuple[int, ...]
@@ -160,32 +160,33 @@ class _Stored(NamedTuple):
     def read(self, into: np.ndarray | None = None) -> np.ndarray:
         """The tensor as it is stored. `into` gets it too, in its own dtype."""
         tensor = into if into is not None and into.dtype == self.dtype else aligned_array(self.shape, self.dtype)
-        with self.path.open("rb") as file:
-            file.seek(self.start)
-            require(file.readinto(tensor.view(np.uint8)) == tensor.nbytes, f"{self.path} was cut short as it was read")
+        self.file.seek(self.start)
+        is_whole = self.file.readinto(tensor.view(np.uint8)) == tensor.nbytes
+        require(is_whole, f"{self.file.name} was cut short as it was read")
         if into is not None and into is not tensor:
             np.copyto(into, tensor, casting="unsafe")
         return tensor
 
 
-def _tensors_in(path: Path) -> list[_Stored]:
-    names = open_tensors(path).keys()  # which also checks the header against the file
-    with path.open("rb") as file:
-        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-        entries, start = {name: header[name] for name in names}, file.tell()
+def _tensors_in(path: Path, open_files: contextlib.ExitStack) -> list[_Stored]:
+    """They share one open file, so that a save which replaces it meanwhile cannot mix two models."""
+    open_tensors(path)  # checks the header against the file
+    file = open_files.enter_context(path.open("rb"))
+    entries, start = json.loads(file.read(int.from_bytes(file.read(8), "little"))), file.tell()
+    entries.pop("__metadata__", None)
     return [
-        _Stored(path, name, entry["dtype"], tuple(entry["shape"]), start + entry["data_offsets"][0])
+        _Stored(file, name, entry["dtype"], tuple(entry["shape"]), start + entry["data_offsets"][0])
         for name, entry in entries.items()
     ]
 
 
-def _open_shards(folder: Path, spare: Sequence[str]) -> dict[str, _Stored]:
+def _open_shards(folder: Path, spare: Sequence[str], open_files: contextlib.ExitStack) -> dict[str, _Stored]:
     """The language model's tensors, under Llama's names."""
     files, stored = weight_files(folder), dict[str, _Stored]()
     renamed = {pattern: usual for family in FAMILIES.values() for pattern, usual in family.renamed.items()}
     unused = re.compile("|".join([*spare, *(pattern for family in FAMILIES.values() for pattern in family.unused)]))
     require(files, f"{folder} has no {WEIGHTS_FILE}; pickled weights are not read")
-    for tensor in (tensor for file in files for tensor in _tensors_in(folder / file)):
+    for tensor in (tensor for file in files for tensor in _tensors_in(folder / file, open_files)):
         usual_name = tensor.name
         for pattern, replacement in renamed.items():
             usual_name = re.sub(pattern, replacement, usual_name)
@@ -194,16 +195,20 @@ def _open_shards(folder: Path, spare: Sequence[str]) -> dict[str, _Stored]:
     return {name: tensor for name, tensor in stored.items() if not unused.search(name)}
 
 
-def _check_names(folder: Path, tensors: dict[str, _Stored], wanted: dict[str, Shapes], tied: bool) -> None:
-    expected, stored = {part for shapes in wanted.values() for part in shapes}, set(tensors)
-    if tied and {HEAD, EMBEDDING} <= stored:
-        head, embedding = tensors[HEAD], tensors[EMBEDDING]
-        equal = head.shape == embedding.shape and np.array_equal(head.read(), embedding.read())
-        require(equal, f"{folder}: tie_word_embeddings is true, but {HEAD} differs from the embedding")
-        stored.remove(HEAD)
+def _check_tensors(folder: Path, tensors: dict[str, _Stored], wanted: dict[str, Shapes], tied: bool) -> None:
+    shapes = {part: shape for parts in wanted.values() for part, shape in parts.items()}
+    has_second_copy = tied and HEAD in tensors
+    expected, stored = set(shapes), set(tensors) - ({HEAD} if has_second_copy else set())
     for fault, names in (("missing", expected - stored), ("unused", stored - expected)):
         listed = ", ".join(sorted(names)[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
         require(not names, f"{folder}: the tensors do not fit config.json; {fault}: {listed}")
+    for part, shape in shapes.items():
+        found = tensors[part].shape
+        require(found == shape, f"{folder}: {part} is {found}, and config.json implies {shape}")
+    if has_second_copy:
+        head, embedding = tensors[HEAD], tensors[EMBEDDING]
+        equal = head.shape == embedding.shape and np.array_equal(head.read(), embedding.read())
+        require(equal, f"{folder}: tie_word_embeddings is true, but {HEAD} differs from the embedding")
 
 
 # A model's fingerprint: a hash of every weight, and of the settings that change its logits.
