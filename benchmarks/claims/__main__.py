@@ -25,13 +25,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="*", choices=PARTS, help="left out, all")
     parser.add_argument("--config", default="configs/smollm2_full.yaml")
+    parser.add_argument("--adapter", help="a run or a drafter for the same model; left out, the bundled one")
     parser.add_argument("--prompts", type=Path, default=Path("prompts"))
     parser.add_argument("--output", type=Path, default=Path("runs/claims"))
     parser.add_argument("--new_tokens", type=int, default=32)
     flags = parser.parse_args()
     config = train_config(flags.config)
     files = [flags.prompts / f"{kind}_eval.jsonl" for kind in ("math", "code", "chat")]
-    study = Study(config, files, flags.prompts / "gsm8k_test.jsonl", flags.output, flags.new_tokens)
+    adapter = flags.adapter or config.model
+    study = Study(config, adapter, files, flags.prompts / "gsm8k_test.jsonl", flags.output, flags.new_tokens)
     flags.output.mkdir(parents=True, exist_ok=True)
     for name in flags.parts or PARTS:
         if name != "rates" and config.steps not in saved_steps(config.folder):

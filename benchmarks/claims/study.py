@@ -35,6 +35,7 @@ class Ratio(NamedTuple):
 @dataclass(frozen=True)
 class Study:
     config: TrainConfig
+    adapter: str
     prompt_files: Sequence[Path]
     text: Path
     output: Path
@@ -48,8 +49,8 @@ class Study:
         return tidar_jax.load(self.config.folder, step=step, dtype="float32")
 
     def adapted(self) -> tidar_jax.Model:
-        """The base model with its bundled drafter, whose causal output is the base model's."""
-        return tidar_jax.load(self.config.model)
+        """The base model with a drafter, whose causal output is the base model's."""
+        return tidar_jax.load(self.adapter)
 
     def checkpoints(self) -> dict[str, tidar_jax.Model]:
         return {"full": self.converted(), "adapter": self.adapted()}

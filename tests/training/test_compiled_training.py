@@ -25,14 +25,19 @@ SHAPES = {
     "Qwen/Qwen3-0.6B": dataclasses.replace(QWEN3_8B, width=1024, mlp_width=3072, layers=28, heads=16, tied=True),
     "Qwen/Qwen2.5-1.5B": QWEN2_5_1_5B,
     "HuggingFaceTB/SmolLM2-135M-Instruct": SMOLLM2_135M,
+    "HuggingFaceTB/SmolLM2-1.7B-Instruct": dataclasses.replace(
+        SMOLLM2_135M, width=2048, mlp_width=8192, layers=24, heads=32, kv_heads=32
+    ),
 }
-STARTS_FROM = {"bundled_long": "bundled", "small_tidar": "small_base"}
 SMALL_VOCAB = 64  # about that of the small experiments' task
 USABLE = {"h100": 0.75 * 80e9, "t4": 0.75 * 15e9, "tpu": 15e9}  # JAX takes three quarters of a GPU by default
 
 
 def run_of(name, execution):
-    config, first = (train_config(CONFIGS[each]) for each in (name, STARTS_FROM.get(name, name)))
+    by_folder = {each.output_dir: each for each in map(train_config, CONFIGS.values())}
+    config = first = train_config(CONFIGS[name])
+    while first.init_from:
+        first = by_folder[first.init_from]
     shape = SHAPES.get(first.model)
     if first.architecture:
         shape = dataclasses.replace(first.architecture, vocab_size=shape.vocab_size if shape else SMALL_VOCAB)
