@@ -1,4 +1,4 @@
-# The bundled drafter's first stage. docs/drafter.md has the second, and says where the prompts are from.
+# The start of the bundled drafter. docs/drafter.md has the rest, and says where the prompts are from.
 output_dir: runs/bundled
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 drafter: {block_size: 8}
