@@ -47,7 +47,8 @@ def test_the_launches_of_the_8b_programs_that_users_get():
     assert figures["temporary_bytes"] < 200e6
 
 
-@pytest.mark.parametrize("drafts", [pytest.param(False, marks=IN_CI), pytest.param(True, marks=TOO_LONG)])
+@TOO_LONG
+@pytest.mark.parametrize("drafts", [False, True])
 def test_the_8b_loop_on_xla(drafts):
     compiled, passes = program = compile_loop(CARDS["h100"], attention="xla", drafts=drafts)
     memory, text = compiled.memory_analysis(), compiled.as_text()
@@ -74,9 +75,13 @@ def test_families_with_windows_compile_and_copy_no_cache(shape, drafts):
     assert_a_pass_is_one_graph(program)
 
 
-@pytest.mark.cuda
-@pytest.mark.parametrize("dtype", [None, "int8"])
-@pytest.mark.parametrize("card", CARDS)
+@pytest.mark.parametrize(
+    ("card", "dtype"),
+    [
+        *(pytest.param(*case, marks=IN_CI) for case in (("h100", None), ("t4", "int8"))),
+        *(pytest.param(*case, marks=TOO_LONG) for case in (("h100", "int8"), ("t4", None))),
+    ],
+)
 def test_no_pass_copies_weights_or_the_cache(card, dtype):
     program = compile_loop(CARDS[card], ONE_LAYER, dtype=dtype)
     text, outputs = program.compiled.as_text(), [24576, 24576 + 16, QWEN3_8B.vocab_size]

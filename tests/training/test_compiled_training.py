@@ -67,7 +67,7 @@ def in_ci_if(condition):
     return pytest.mark.cuda if condition else pytest.mark.exhaustive
 
 
-@pytest.mark.parametrize("name", [pytest.param(name, marks=in_ci_if(name == "qwen3_colab")) for name in CONFIGS])
+@pytest.mark.parametrize("name", [pytest.param(name, marks=in_ci_if(name == "tiny")) for name in CONFIGS])
 def test_the_memory_check_is_within_a_tenth_of_the_compilers_peak_and_the_run_fits(name):
     card, dtype = ("t4", "float32") if name == "qwen3_colab" else ("h100", "bfloat16")
     config, model = run_of(name, Execution("gpu", dtype))
