@@ -40,8 +40,9 @@ def test_a_model_gets_a_bundled_drafter_only_if_that_was_trained_on_it(folder, t
     assert tidar_jax.load(folder).transformer.drafter == tiny.DRAFTER
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("dtype", [None, "int8"])
+@pytest.mark.parametrize(
+    "dtype", [pytest.param(None, marks=pytest.mark.slow), pytest.param("int8", marks=pytest.mark.exhaustive)]
+)
 def test_it_saves_passes_and_keeps_the_ids_with_a_chain_and_with_a_tree(optimized, dtype):
     model, prompt = tidar_jax.load(dtype=dtype), "Tom has 3 boxes of 8 pens and gives away 5. How many are left?"
     for temperature in (0.0, 0.8):

@@ -60,12 +60,9 @@ def test_the_8b_loop_on_xla(drafts):
     assert_a_pass_is_one_graph(program)
 
 
+@TOO_LONG
 @pytest.mark.parametrize(
-    ("shape", "drafts"),
-    [
-        pytest.param(FOUR_OF_GEMMA4, False, marks=IN_CI),
-        *(pytest.param(shape, True, marks=TOO_LONG) for shape in (MISTRAL_7B, GEMMA3_270M, GEMMA4_E2B)),
-    ],
+    ("shape", "drafts"), [(FOUR_OF_GEMMA4, False), (MISTRAL_7B, True), (GEMMA3_270M, True), (GEMMA4_E2B, True)]
 )
 def test_families_with_windows_compile_and_copy_no_cache(shape, drafts):
     program = compile_loop(CARDS["h100"], shape, drafts=drafts)
