@@ -9,15 +9,16 @@ import tiny
 from flax.traverse_util import flatten_dict
 
 import tidar_jax
+from tidar_jax.config.model import SMOLLM2_135M
 from tidar_jax.model.transformer import Transformer
 from tidar_jax.storage.drafter_file import drafter_config, write_drafter
 from tidar_jax.storage.open import BUNDLED_DRAFTER, open_model
 from tidar_jax.storage.pretrained import open_tensors
 
-LARGE = dataclasses.replace(tiny.SMOLLM2_SHAPE, width=2048, mlp_width=8192, layers=24, heads=32, kv_heads=32)
+SMOLLM2_1_7B = dataclasses.replace(SMOLLM2_135M, width=2048, mlp_width=8192, layers=24, heads=32, kv_heads=32)
 
 
-@pytest.mark.parametrize(("size", "shape", "limit"), [("135M", tiny.SMOLLM2_SHAPE, 12e6), ("1.7B", LARGE, 25e6)])
+@pytest.mark.parametrize(("size", "shape", "limit"), [("135M", tiny.SMOLLM2_SHAPE, 12e6), ("1.7B", SMOLLM2_1_7B, 25e6)])
 def test_the_file_is_small_and_holds_exactly_the_weights_that_the_model_declares(size, shape, limit):
     path = BUNDLED_DRAFTER.with_name(f"smollm2-{size.lower()}-instruct.safetensors")
     file = open_tensors(path)

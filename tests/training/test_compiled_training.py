@@ -9,6 +9,7 @@ import training_programs
 
 from benchmarks.cards import CARDS
 from tests.config.test_configs import CONFIGS
+from tests.test_bundled import SMOLLM2_1_7B
 from tidar_jax.config.mesh import AXES, MeshConfig
 from tidar_jax.config.model import QWEN2_5_1_5B, QWEN3_8B, SMOLLM2_135M
 from tidar_jax.config.parsing import train_config
@@ -25,9 +26,7 @@ SHAPES = {
     "Qwen/Qwen3-0.6B": dataclasses.replace(QWEN3_8B, width=1024, mlp_width=3072, layers=28, heads=16, tied=True),
     "Qwen/Qwen2.5-1.5B": QWEN2_5_1_5B,
     "HuggingFaceTB/SmolLM2-135M-Instruct": SMOLLM2_135M,
-    "HuggingFaceTB/SmolLM2-1.7B-Instruct": dataclasses.replace(
-        SMOLLM2_135M, width=2048, mlp_width=8192, layers=24, heads=32, kv_heads=32
-    ),
+    "HuggingFaceTB/SmolLM2-1.7B-Instruct": SMOLLM2_1_7B,
 }
 SMALL_VOCAB = 64  # about that of the small experiments' task
 USABLE = {"h100": 0.75 * 80e9, "t4": 0.75 * 15e9, "tpu": 15e9}  # JAX takes three quarters of a GPU by default
