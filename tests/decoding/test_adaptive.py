@@ -29,9 +29,9 @@ def winning(model):
     [
         (AVX512, 8, 2, [8], [1, 8]),
         (AVX512, 2, 2, [2, 4, 8], [1, 8]),
-        (AVX2, 8, 2, [8, 4], [1, 4]),
+        (AVX2, 8, 2, [8, 4, 8], [1, 4]),
         (AVX2, 8, 6, [8], [1, 8]),
-        ({1: 1, 2: 1.3, 3: 1.9, 6: 2.7}, 6, 2, [6, 3, 2], [1, 2]),  # int8 with AVX2
+        ({1: 1, 2: 1.3, 3: 1.9, 6: 2.7}, 6, 2, [6, 3, 2, 6], [1, 2]),  # int8 with AVX2
         (GPU, 64, 2, [64, 128], [1, 64]),
         (FULL_BATCH, 2, 2, [2], [1]),
     ],
@@ -42,6 +42,11 @@ def test_the_search_times_few_budgets_and_keeps_the_most_promising(device, first
         lambda rows: asked.append(rows) or {1: device[1], rows: device[rows]}, first, range(least, 129), 0.5
     )
     assert (asked, found) == (timed, {rows: device[rows] for rows in chosen})
+
+
+def test_one_busy_moment_does_not_choose_too_few_rows():
+    timings = {6: [{1: 9, 6: 18}, {1: 10, 6: 14}], 3: [{1: 9, 3: 12}]}
+    assert adaptive.search(lambda rows: timings[rows].pop(0), 6, range(2, 129), 0.5) == {1: 9, 6: 14}
 
 
 def test_the_real_step_is_timed_once(model, priced, monkeypatch):

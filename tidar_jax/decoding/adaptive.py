@@ -113,6 +113,8 @@ def search(time: Callable[[int], dict[int, float]], first: int, allowed: range, 
             rows *= 2
         elif price(rows) > 1 + _DEAR * gain and math.ceil(rows / 2) in allowed:
             rows = math.ceil(rows / 2)
+    if max(tried, key=promise) < first:  # a busy moment slows the larger pass most, and the choice is kept for good
+        tried[first] = {rows: min(seconds, tried[first][rows]) for rows, seconds in time(first).items()}
     best = max(tried, key=promise)
     return tried[best] if promise(best) > _MARGIN else {1: tried[best][1]}
 
