@@ -18,7 +18,7 @@ from tidar_jax.storage.pretrained import open_tensors
 SMOLLM2_1_7B = dataclasses.replace(SMOLLM2_135M, width=2048, mlp_width=8192, layers=24, heads=32, kv_heads=32)
 
 
-@pytest.mark.parametrize(("size", "shape", "limit"), [("135M", tiny.SMOLLM2_SHAPE, 12e6), ("1.7B", SMOLLM2_1_7B, 25e6)])
+@pytest.mark.parametrize(("size", "shape", "limit"), [("135M", SMOLLM2_135M, 12e6), ("1.7B", SMOLLM2_1_7B, 25e6)])
 def test_the_file_is_small_and_holds_exactly_the_weights_that_the_model_declares(size, shape, limit):
     path = BUNDLED_DRAFTER.with_name(f"smollm2-{size.lower()}-instruct.safetensors")
     file = open_tensors(path)

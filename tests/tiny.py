@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from tidar_jax.api import Model
-from tidar_jax.config.model import DrafterConfig, ModelConfig
+from tidar_jax.config.model import DrafterConfig
 from tidar_jax.decoding.step import prefill
 from tidar_jax.decoding.verification import InUse, Sampler
 from tidar_jax.model.transformer import Rows, Transformer
@@ -16,7 +16,6 @@ from tidar_jax.storage.hf_config import read_config, read_family
 from tidar_jax.storage.pretrained import write_weights
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
-SMOLLM2_SHAPE = ModelConfig(49152, 576, 1536, layers=30, heads=9, kv_heads=3, head_dim=64)
 METHODS = ["tidar", "anchor_bss", "anchor_lw", "unanchored", "adaptive"]
 K = 4
 DRAFTER = DrafterConfig(block_size=K, lora_rank=4, head_width=16)
